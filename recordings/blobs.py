@@ -1,0 +1,60 @@
+"""Any bytes as a JSON value: their text, or gzip."""
+
+import gzip
+import io
+import zlib
+
+from seamtap.recordings.errors import DamagedRecording
+from seamtap.recordings.records import MAX_BODY_BYTES, Blob, Packed
+
+_BLOCK = 1 << 18
+
+
+def _gzip(data: bytes | bytearray) -> bytes:
+    return zlib.compress(data, level=1, wbits=31)
+
+
+def pack(data: bytes, text_up_to: int) -> Blob:
+    if len(data) <= text_up_to:
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            pass
+    return Packed(_gzip(data))
+
+
+def unpack(blob: Blob) -> bytes:
+    if isinstance(blob, str):
+        return blob.encode()
+    blocks = []
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(blob.gzip)) as file:
+            while block := file.read(_BLOCK):
+                blocks.append(block)
+                if len(blocks) * _BLOCK > MAX_BODY_BYTES:
+                    raise DamagedRecording(f"a stored body unpacks to over {MAX_BODY_BYTES >> 20} MB")
+    except (OSError, EOFError, zlib.error) as error:
+        raise DamagedRecording(f"a stored body is not valid gzip: {error}") from None
+    return b"".join(blocks)
+
+
+class BlobBuilder:
+    """Collects a response. Full blocks are compressed at once, so a long stream holds little memory."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._members: list[bytes] = []
+        self._block = bytearray()
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        self._block += data
+        # Cut by size alone, so that the stored bytes do not depend on how the network split them.
+        while len(self._block) >= _BLOCK:
+            self._members.append(_gzip(self._block[:_BLOCK]))
+            del self._block[:_BLOCK]
+
+    def blob(self) -> Blob:
+        if not self._members:
+            return pack(bytes(self._block), text_up_to=512)
+        return Packed(b"".join([*self._members, _gzip(self._block)]))

@@ -1,0 +1,54 @@
+"""Reading JSON that other programs wrote, where any value may be missing or of the wrong type."""
+
+import json
+from typing import Any
+
+import msgspec
+
+Json = dict[str, Any]
+_decode = msgspec.json.Decoder().decode
+
+
+def parse(data: bytes | str) -> Any:
+    """The value, or None if it is not JSON."""
+    try:
+        try:
+            return _decode(data)
+        except ValueError:
+            # Agents and servers do send NaN and lone surrogates, which only the standard parser accepts.
+            return json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def as_object(value: Any) -> Json:
+    return value if type(value) is dict else {}
+
+
+def as_objects(value: Any) -> list[Json]:
+    return [item for item in value if type(item) is dict] if type(value) is list else []
+
+
+def as_text(value: Any) -> str:
+    return value if type(value) is str else ""
+
+
+def as_count(value: Any) -> int | None:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and 0 <= value < 1 << 38 else None
+
+
+def as_json_text(value: Any) -> str:
+    """Tool arguments, which one API sends as a string and another as an object."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        return ""
+
+
+def well_formed(text: str) -> str:
+    """Join surrogate halves that arrived apart and replace lone ones, so that the text can be stored."""
+    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

@@ -1,0 +1,99 @@
+"""From a response's bytes to its plain fields. The proxy runs this live; `check` runs it again on the stored bytes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from seamtap.recordings.codings import Decoder, is_identity, is_known
+from seamtap.recordings.dialects import dialect_for
+from seamtap.recordings.jsonspans import Member, member_value
+from seamtap.recordings.jsonvalues import as_object, as_text, parse, well_formed
+from seamtap.recordings.records import MAX_BODY_BYTES, Api, Ending, Outcome
+from seamtap.recordings.sse import EventSplitter, ServerEvent
+
+_MAX_ERROR_BYTES = 2000
+
+
+def request_fields(body: bytes, members: dict[str, Member]) -> tuple[str | None, bool]:
+    """A request's `model` and `stream`."""
+    model = well_formed(as_text(member_value(body, members, "model"))[:1000])
+    return model or None, member_value(body, members, "stream") is True
+
+
+class Meter:
+    def __init__(self, api: Api, status: int | None, headers: Mapping[str, str], limit: int = MAX_BODY_BYTES) -> None:
+        self.dialect = dialect_for(api)
+        self._status = status
+        self._failed = status is not None and status >= 400
+        coding, kind = headers.get("content-encoding", ""), headers.get("content-type", "").lower()
+        self._reads = (api != "other" or self._failed) and is_known(coding)
+        self.is_stream = self._reads and not self._failed and kind.startswith("text/event-stream")
+        self._decoder = None if is_identity(coding) else Decoder(coding, limit)
+        self._splitter = EventSplitter()
+        self._plain: list[bytes] = []
+
+    def feed(self, data: bytes) -> list[ServerEvent]:
+        """Take the next bytes. For a stream, returns the events they complete."""
+        if not self._reads:
+            return []
+        if self._decoder:
+            data = self._decoder.feed(data)
+        if not self.is_stream:
+            self._plain.append(data)
+            return []
+        return self._read(self._splitter.feed(data))
+
+    def flush(self) -> list[ServerEvent]:
+        """No more bytes will come."""
+        if self.is_stream:
+            return self._read(self._splitter.flush())
+        body, self._plain = b"".join(self._plain), []
+        if body.lstrip().startswith((b"data:", b"event:")):  # a stream under another content type
+            self.is_stream = True
+            self._read(self._splitter.feed(body) + self._splitter.flush())
+        elif body:
+            self.dialect.read_whole(as_object(parse(body)))
+        if self._failed and self.dialect.error is None:
+            self.dialect.error = body[:_MAX_ERROR_BYTES].decode(errors="replace").strip() or None
+        return []
+
+    def _read(self, events: list[ServerEvent]) -> list[ServerEvent]:
+        for event in events:
+            self.dialect.read_event(event)
+        return events
+
+    def outcome(self, end: Ending) -> Outcome:
+        if end == "refused":
+            return "refused"
+        if (self._status or 0) >= 500 or (self.dialect.error is not None and not self._failed):
+            return "upstream_error"
+        if self.is_stream and self.dialect.closed:
+            return "complete"  # clients hang up on the final event, and what follows it changes nothing
+        if end == "finished":
+            cut_short = self.is_stream and self._status == 200 and not self.dialect.is_whole()
+            return "upstream_error" if cut_short else "complete"
+        return "client_aborted" if end == "client_left" else "lost" if end == "proxy_stopped" else "upstream_error"
+
+    def fields(self, end: Ending) -> dict[str, Any]:
+        """The fields of a response record that follow from its body and its ending."""
+        dialect, outcome = self.dialect, self.outcome(end)
+        usage = dialect.usage()
+        if usage.prompt is None and usage.completion is None:
+            state = "unknown"
+        elif (
+            usage.prompt is not None and usage.completion is not None and dialect.usage_is_final(outcome == "complete")
+        ):
+            state = "final"
+        else:
+            state = "partial"
+        return {
+            "outcome": outcome,
+            "usage": state,
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.completion,
+            "cached_tokens": usage.cached,
+            "cache_write_tokens": usage.cache_write,
+            "reasoning_tokens": usage.reasoning,
+            "model": well_formed(dialect.model) or None,
+            "reply": dialect.reply(),
+            "error": dialect.error and well_formed(dialect.error[:_MAX_ERROR_BYTES]),
+        }

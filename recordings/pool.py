@@ -1,0 +1,229 @@
+"""Request bodies as slices of a per-run pool.
+
+An agent resends its whole history every turn, so a plain log grows with the square of the turns.
+Each message is kept once instead, and a body is a list of the slices and the text between them.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from seamtap.recordings import jsonspans
+from seamtap.recordings.blobs import pack, unpack
+from seamtap.recordings.errors import DamagedRecording
+from seamtap.recordings.jsonspans import Member
+from seamtap.recordings.records import Blob, Body, Slices
+
+MIN_POOLED_VALUE = 128  # a shorter value costs less inline than as a reference
+MAX_REMEMBERED_SLICES = 100_000  # past this a run forgets its slices, and stores those still in use once more
+_TEXT_UP_TO = 1 << 20
+_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*\{")
+
+
+class Cut(NamedTuple):
+    start: int
+    end: int
+    follows_element: bool  # of the same array, so that the text before it is only a separator
+
+
+@dataclass(eq=False)
+class _Stem:
+    """A body up to the end of its history, already sliced and hashed. The next turn most likely starts with it."""
+
+    pool: object
+    prefix: memoryview
+    opening: bytes  # the text before the history's first message
+    digest: "hashlib._Hash"
+    parts: list[str | Slices]
+
+
+class StemCache:
+    """The latest stem of each live conversation. It saves work only: a body is stored alike without it."""
+
+    def __init__(self, max_bytes: int = 24 << 20, max_stems: int = 256) -> None:
+        self._stems: list[_Stem] = []
+        self._bytes, self._max_bytes, self._max_stems = 0, max_bytes, max_stems
+
+    def take(self, pool: object, body: bytes) -> _Stem | None:
+        for stem in reversed(self._stems):
+            if stem.pool is pool and body.startswith(stem.prefix):
+                self._remove(stem)
+                return stem
+        return None
+
+    def put(self, stem: _Stem) -> None:
+        self._stems.append(stem)
+        self._bytes += _held_bytes(stem)
+        while self._bytes > self._max_bytes or len(self._stems) > self._max_stems:
+            self._remove(self._stems[0])
+
+    def _remove(self, stem: _Stem) -> None:
+        self._stems.remove(stem)
+        self._bytes -= _held_bytes(stem)
+
+
+def _held_bytes(stem: _Stem) -> int:
+    return memoryview(stem.prefix.obj).nbytes + len(stem.opening)
+
+
+class Outline(NamedTuple):
+    members: dict[str, Member]
+    cuts: list[Cut]
+    history: tuple[int, int] | None  # from the first message's start to the last one's end
+
+
+def outline(body: bytes, stem: _Stem | None = None) -> Outline | None:
+    """Where to cut `body`, past the stem if there is one. None if it is not a JSON object."""
+    # The stem's messages are known to be valid, so an empty object stands in for them all.
+    text = stem.opening + b"{}" + body[len(stem.prefix) :] if stem else body
+    known = len(stem.opening) + 2 if stem else 0
+    shift = len(body) - len(text)
+    found = jsonspans.members(text)
+    if found is None:
+        return None
+
+    def place(offset: int) -> int:
+        return offset + shift if offset >= known else offset
+
+    cuts, histories = [], []
+    for name, (_, start, end) in found.items():
+        if end < known:
+            continue
+        spans = jsonspans.elements(text, start, end) if _ARRAY_OF_OBJECTS.match(text, start) else []
+        cuts += [Cut(a + shift, b + shift, n > 0) for n, (a, b) in enumerate(spans) if a >= known]
+        if not spans and end - start >= MIN_POOLED_VALUE:
+            if start < known:
+                return None
+            cuts.append(Cut(start + shift, end + shift, False))
+        if spans and name in ("messages", "input"):
+            histories.append((place(spans[0][0]), place(spans[-1][1])))
+    placed = {name: Member(place(key), place(start), place(end)) for name, (key, start, end) in found.items()}
+    return Outline(placed, cuts, histories[0] if histories else None)
+
+
+class Pool:
+    """Slices bodies for one run. The new slices wait in `unwritten` for the request record that carries them."""
+
+    def __init__(self, stems: StemCache | None = None) -> None:
+        self.unwritten: list[Blob] = []
+        self._written = 0
+        self._numbers: dict[bytes, int] = {}
+        self._stems = stems or StemCache()
+        self._identity = object()
+
+    def restore(self, blobs: list[Blob]) -> None:
+        """Take back the slices of a record that is already on disk."""
+        for blob in blobs:
+            self._remember(hashlib.sha256(unpack(blob)).digest(), self._written)
+            self._written += 1
+
+    def commit(self) -> None:
+        self._written += len(self.unwritten)
+        self.unwritten = []
+
+    def roll_back(self) -> None:
+        """The record was not written, so nothing may refer to its slices."""
+        self._numbers = {digest: number for digest, number in self._numbers.items() if number < self._written}
+        self.unwritten = []
+        self._identity = object()
+
+    def store(self, body: bytes) -> tuple[Body, dict[str, Member]]:
+        """The body's stored form, and its top-level members (none if it is not a JSON object)."""
+        stem = self._stems.take(self._identity, body)
+        shape = outline(body, stem)
+        if shape is None and stem:
+            stem, shape = None, outline(body)
+        if shape is None or not _gaps_are_text(body, shape.cuts, len(stem.prefix) if stem else 0):
+            whole: list[str | Slices] = [Slices([(number := self._number(body), number)])] if body else []
+            return Body(len(body), hashlib.sha256(body).hexdigest(), whole), shape.members if shape else {}
+        return self._slice(body, shape, stem), shape.members
+
+    def _slice(self, body: bytes, shape: Outline, stem: _Stem | None) -> Body:
+        view = memoryview(body)
+        position = hashed = len(stem.prefix) if stem else 0
+        digest = stem.digest if stem else hashlib.sha256()
+        parts = _copy(stem.parts) if stem else []
+        stem_parts = stem.parts if stem else []
+        for cut in shape.cuts:
+            _add(parts, body[position : cut.start].decode(), self._number(body[cut.start : cut.end]), cut)
+            position = cut.end
+            if shape.history and position == shape.history[1]:
+                stem_parts = _copy(parts)
+        parts.append(body[position:].decode())
+        if shape.history:
+            first, last = shape.history
+            digest.update(view[hashed:last])
+            hashed = last
+            self._stems.put(_Stem(self._identity, view[:last], body[:first], digest.copy(), stem_parts))
+        digest.update(view[hashed:])
+        return Body(len(body), digest.hexdigest(), parts)
+
+    def _number(self, piece: bytes) -> int:
+        digest = hashlib.sha256(piece).digest()
+        number = self._numbers.get(digest)
+        if number is None:
+            number = self._written + len(self.unwritten)
+            self.unwritten.append(pack(piece, _TEXT_UP_TO))
+            self._remember(digest, number)
+        return number
+
+    def _remember(self, digest: bytes, number: int) -> None:
+        if len(self._numbers) >= MAX_REMEMBERED_SLICES:
+            self._numbers.clear()
+        self._numbers[digest] = number
+
+
+def _gaps_are_text(body: bytes, cuts: list[Cut], position: int) -> bool:
+    gaps = []
+    for cut in cuts:
+        gaps.append(body[position : cut.start])
+        position = cut.end
+    gaps.append(body[position:])
+    return isinstance(pack(b" ".join(gaps), 16 * _TEXT_UP_TO), str)
+
+
+def _copy(parts: list[str | Slices]) -> list[str | Slices]:
+    """`_add` changes only the last part, so the others can be shared."""
+    last = parts[-1]
+    assert isinstance(last, Slices)
+    return [*parts[:-1], Slices(last.slices.copy(), last.join)]
+
+
+def _add(parts: list[str | Slices], gap: str, number: int, cut: Cut) -> None:
+    last = parts[-1] if cut.follows_element else None
+    if isinstance(last, Slices) and last.join in ("", gap):
+        last.join = gap
+        first, previous = last.slices[-1]
+        if number == previous + 1:
+            last.slices[-1] = (first, number)
+        else:
+            last.slices.append((number, number))
+    else:
+        parts += (gap, Slices([(number, number)]))
+
+
+def rebuild(body: Body, pool: Sequence[Blob]) -> bytes:
+    """The exact bytes of a stored body, verified against its digest."""
+    data = bytearray()
+    for piece in _pieces(body, pool):
+        data += piece
+        if len(data) > body.size:
+            break
+    if len(data) != body.size or hashlib.sha256(data).hexdigest() != body.sha256:
+        raise DamagedRecording("a request body does not match its digest")
+    return bytes(data)
+
+
+def _pieces(body: Body, pool: Sequence[Blob]) -> Iterator[bytes]:
+    for part in body.parts:
+        if isinstance(part, str):
+            yield part.encode()
+            continue
+        join = b""
+        for first, last in part.slices:
+            for blob in pool[first : last + 1]:
+                yield join
+                yield unpack(blob)
+                join = part.join.encode()

@@ -1,0 +1,219 @@
+"""Reading recordings. Every read verifies the hash chains."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from seamtap.recordings import names
+from seamtap.recordings.blobs import unpack
+from seamtap.recordings.chain import ChainReader
+from seamtap.recordings.codings import decode_body
+from seamtap.recordings.errors import DamagedRecording, SeamtapError
+from seamtap.recordings.jsonvalues import Json, as_object, parse
+from seamtap.recordings.logfile import read_records
+from seamtap.recordings.pool import rebuild
+from seamtap.recordings.records import (
+    MAX_BODY_BYTES,
+    Blob,
+    Body,
+    Choice,
+    End,
+    Event,
+    Evidence,
+    Grade,
+    Header,
+    Late,
+    Outcome,
+    Record,
+    Request,
+    Response,
+    Start,
+    Torn,
+)
+from seamtap.recordings.tally import Tally
+
+
+@dataclass
+class Call:
+    """One exchange. `response` is None if the proxy died, or is still running, with the call in flight."""
+
+    request: Request
+    pool: list[Blob] = field(repr=False)
+    line: int
+    response: Response | None = None
+    response_line: int | None = None
+    late: list[Blob] = field(default_factory=list)
+
+    @property
+    def number(self) -> int:
+        return self.request.call
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.response.outcome if self.response else "lost"
+
+    @property
+    def is_model_call(self) -> bool:
+        """Whether it was forwarded to one of the metered APIs."""
+        return self.request.api != "other" and self.outcome != "refused"
+
+    @property
+    def reply(self) -> list[Choice]:
+        return self.response.reply if self.response else []
+
+    def request_body(self) -> bytes:
+        """The bytes that the agent sent."""
+        return self._rebuild(self.request.body)
+
+    def forwarded_body(self) -> bytes:
+        """The bytes that the server was sent: the agent's, after the edits in `request.edits`."""
+        return self._rebuild(self.request.forwarded or self.request.body)
+
+    def response_body(self) -> bytes:
+        """The bytes that the server sent, as far as they came."""
+        return b"".join(map(unpack, [self.response.body, *self.late])) if self.response else b""
+
+    def request_json(self) -> Json:
+        """The agent's request as an object; empty if it was not one."""
+        coding = self.request.headers.get("content-encoding", "")
+        return as_object(parse(decode_body(self.request_body(), coding, MAX_BODY_BYTES)))
+
+    def _rebuild(self, body: Body | None) -> bytes:
+        return rebuild(body, self.pool) if body else b""
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    headers: dict[str, Header] = field(default_factory=dict)  # by file name
+    calls: list[Call] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    starts: list[Start] = field(default_factory=list)
+    end: End | None = None
+    events: list[Event] = field(default_factory=list)
+    grades: list[Grade] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def id(self) -> str | None:
+        return next((header.id for header in self.headers.values()), None)
+
+    @property
+    def evidence(self) -> Evidence:
+        """How its calls are known: observed by the proxy, or imported."""
+        return self.headers[names.WIRE].evidence if names.WIRE in self.headers else "observed"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {key: value for start in self.starts for key, value in start.labels.items()}
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.starts[-1].config if self.starts else {}
+
+    @property
+    def resolved(self) -> bool | None:
+        """The latest verdict; None when ungraded."""
+        return next((grade.resolved for grade in reversed(self.grades) if grade.resolved is not None), None)
+
+    def call(self, number: int) -> Call:
+        if not 1 <= number <= len(self.calls):
+            raise SeamtapError(f"run {self.name} has no call {number}: it has {len(self.calls)}, numbered from 1")
+        return self.calls[number - 1]
+
+
+def evidence_files(folder: Path) -> list[Path]:
+    """A run's JSONL files, in the order they are read."""
+    fixed = [folder / names.WIRE, folder / names.RUN]
+    return [path for path in [*fixed, *sorted(folder.glob(names.GRADES))] if path.is_file()]
+
+
+def read_run(folder: str | os.PathLike[str], *, calls: bool = True) -> Run:
+    """Load one run. With `calls=False`, only its labels, events and grades."""
+    folder = Path(folder)
+    files = evidence_files(folder)
+    if not files:
+        raise SeamtapError(f"{folder} is not a run: it has no {names.WIRE}")
+    run = Run(Path(os.path.abspath(folder)).name, folder)
+    if calls and files[0].name != names.WIRE:
+        raise DamagedRecording(f"{folder / names.WIRE} is missing")
+    pool: list[Blob] = []
+    for path in files:
+        if path.name == names.WIRE and not calls:
+            continue
+        reader = ChainReader(str(path))
+        for record in read_records(path, reader):
+            if isinstance(record, Header):
+                run.headers[path.name] = record
+            elif path.name == names.WIRE:
+                _add_wire_record(run, pool, record, reader)
+            else:
+                _add_statement(run, record)
+            if isinstance(record, Torn):
+                run.warnings.append(f"{path}, line {reader.position.line - 1}: a write was interrupted here")
+        if reader.tail:
+            run.warnings.append(
+                f"{path}, line {reader.position.line + 1}: the last line is torn "
+                f"({len(reader.tail)} bytes of an interrupted write); the lines before it were read"
+            )
+    return run
+
+
+def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainReader) -> None:
+    line = reader.position.line
+    if isinstance(record, Request) and record.call == len(run.calls) + 1:
+        pool += record.pool
+        run.calls.append(Call(record, pool, line))
+    elif isinstance(record, Request | Response | Late):
+        call = run.calls[record.call - 1] if 1 <= record.call <= len(run.calls) else None
+        if call and isinstance(record, Response) and call.response is None:
+            call.response, call.response_line = record, line
+        elif call and isinstance(record, Late) and call.response:
+            call.late.append(record.body)
+        else:
+            raise DamagedRecording(f"{reader.name}, line {line}: this record of call {record.call} is out of order")
+    run.tally.add(record)
+
+
+def _add_statement(run: Run, record: Record) -> None:
+    if isinstance(record, Start):
+        run.starts.append(record)
+    elif isinstance(record, End):
+        run.end = record
+    elif isinstance(record, Event):
+        run.events.append(record)
+    elif isinstance(record, Grade):
+        run.grades.append(record)
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / names.WIRE).is_file() or (folder / names.RUN).is_file()
+
+
+def run_folders(root: Path) -> list[Path]:
+    return [folder for folder in sorted(root.iterdir()) if is_run_folder(folder)]
+
+
+class RecordingSet:
+    """A folder of runs, or one run's folder. Iterating loads one run at a time, in name order."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.root = Path(path)
+        if not self.root.is_dir():
+            raise SeamtapError(f"{self.root} is not a folder" if self.root.exists() else f"{self.root} does not exist")
+        self.is_one_run = is_run_folder(self.root)
+        self.folders = [self.root] if self.is_one_run else run_folders(self.root)
+        if not self.folders:
+            raise SeamtapError(
+                f"no recordings in {self.root}: no folder in it has a {names.WIRE}. "
+                "Make some with `seamtap record` or `seamtap proxy`."
+            )
+
+    def __iter__(self) -> Iterator[Run]:
+        return map(read_run, self.folders)
+
+    def __len__(self) -> int:
+        return len(self.folders)

@@ -1,0 +1,162 @@
+"""Every kind of line in a recording. docs/format.md describes each field."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+FORMAT = 1
+MAX_BODY_BYTES = 256 << 20  # what the format can hold; the proxy's own cap is at most this
+
+Api = Literal["chat", "completions", "responses", "messages", "embeddings", "other"]
+Outcome = Literal["complete", "client_aborted", "upstream_error", "refused", "lost"]
+UsageState = Literal["final", "partial", "unknown"]
+Ending = Literal["finished", "client_left", "server_dropped", "no_response", "too_large", "refused", "proxy_stopped"]
+Evidence = Literal["observed", "claimed", "graded", "imported"]
+FileKind = Literal["wire", "run", "grade"]
+Count = Annotated[int, Meta(ge=0, le=1 << 40)]
+Time = Annotated[datetime, Meta(tz=True)]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Packed(Struct):
+    gzip: bytes
+
+
+Blob = str | Packed
+
+
+class Slices(Struct, omit_defaults=True):
+    """Pool entries, as inclusive ranges of their numbers, with `join` between each two."""
+
+    slices: list[tuple[Count, Count]]
+    join: str = ""
+
+
+class Body(Struct):
+    """A request body: the concatenation of its parts."""
+
+    size: Annotated[int, Meta(ge=0, le=MAX_BODY_BYTES)]
+    sha256: str
+    parts: list[str | Slices]
+
+
+class ToolCall(Struct):
+    id: str
+    name: str
+    arguments: str  # as the model wrote them, so not always JSON
+
+
+class Choice(Struct, omit_defaults=True):
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    finish_reason: str | None = None
+
+
+class Limit(Struct):
+    """Why a call was refused: which limit, its threshold, and the amount that met it."""
+
+    name: str
+    threshold: int
+    used: int
+
+
+class Line(Struct, tag_field="type", omit_defaults=True):
+    pass
+
+
+class Header(Line, tag="header"):
+    format: int
+    file: FileKind
+    run: str
+    id: str
+    evidence: Evidence
+    time: Time
+    seamtap: str
+
+
+class Torn(Line, tag="torn"):
+    """Vouches for the bytes of an interrupted write, which stay in the file just before it."""
+
+    size: int
+    sha256: str
+
+
+class Request(Line, tag="request"):
+    call: Count
+    time: Time | None
+    method: str
+    path: str
+    api: Api
+    headers: dict[str, str]
+    body: Body | None  # None when it was refused unread
+    model: str | None = None
+    stream: bool = False
+    edits: list[str] = []
+    forwarded: Body | None = None
+    pool: list[Blob] = []
+
+
+class Response(Line, tag="response"):
+    call: Count
+    status: Annotated[int, Meta(ge=0, le=999)] | None
+    outcome: Outcome
+    end: Ending
+    usage: UsageState
+    prompt_tokens: Count | None
+    completion_tokens: Count | None
+    cached_tokens: Count | None
+    latency_ms: float | None
+    ttft_ms: float | None = None
+    cache_write_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
+    model: str | None = None
+    reply: list[Choice] = []
+    error: str | None = None
+    cause: str | None = None
+    limit: Limit | None = None
+    headers: dict[str, str] = {}
+    body: Blob = ""
+
+
+class Late(Line, tag="late"):
+    """Bytes that a server sent after a stream's final event had been recorded and delivered."""
+
+    call: Count
+    body: Blob
+
+
+class Start(Line, tag="start"):
+    time: Time
+    labels: dict[str, str]
+    config: dict[str, Any]
+
+
+class End(Line, tag="end"):
+    time: Time
+    reason: str
+    exit_code: int | None = None
+    seconds: float | None = None
+
+
+class Event(Line, tag="event"):
+    """Something a harness says happened. The proxy did not see it."""
+
+    time: Time
+    name: str
+    data: dict[str, Any] = {}
+
+
+class Grade(Line, tag="grade"):
+    time: Time
+    grader: str
+    resolved: bool | None
+    wire: str | None = None  # the chain value that wire.jsonl had reached
+    details: dict[str, Any] = {}
+
+
+Record = Header | Torn | Request | Response | Late | Start | End | Event | Grade

@@ -1,0 +1,47 @@
+"""A run's running totals. Budgets, the index and the analyzer all count with this."""
+
+from msgspec import Struct
+
+from seamtap.recordings.records import Record, Request, Response
+
+
+def add_known(total: int | None, count: int | None) -> int | None:
+    """A sum of what is known, which stays None while nothing is."""
+    return total if count is None else (total or 0) + count
+
+
+class Tally(Struct):
+    calls: int = 0  # model calls that were forwarded
+    unmetered_calls: int = 0  # those of them without final usage, which make each total a lower bound
+    refused_calls: int = 0
+    prompt: int | None = None
+    completion: int | None = None
+    cached: int | None = None
+    unanswered: set[int] = set()
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, Request) and record.api != "other":
+            self.calls += 1
+            self.unmetered_calls += 1
+            self.unanswered.add(record.call)
+        elif isinstance(record, Response) and record.call in self.unanswered:
+            self.unanswered.remove(record.call)
+            if record.outcome == "refused":
+                self.calls -= 1
+                self.refused_calls += 1
+            if record.outcome == "refused" or record.usage == "final":
+                self.unmetered_calls -= 1
+            self.prompt = add_known(self.prompt, record.prompt_tokens)
+            self.completion = add_known(self.completion, record.completion_tokens)
+            self.cached = add_known(self.cached, record.cached_tokens)
+
+    def totals(self) -> dict[str, int | None]:
+        """Row keys. A run that made no call is known to have used no token."""
+        return {
+            "calls": self.calls,
+            "prompt_tokens": self.prompt if self.calls else 0,
+            "completion_tokens": self.completion if self.calls else 0,
+            "cached_tokens": self.cached if self.calls else 0,
+            "unmetered_calls": self.unmetered_calls,
+            "refused_calls": self.refused_calls,
+        }

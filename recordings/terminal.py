@@ -1,0 +1,47 @@
+"""Recorded text on a terminal, and the argument types that every package's commands share."""
+
+import re
+from collections.abc import Iterable
+
+import click
+
+from seamtap.recordings.errors import WrongUsage
+from seamtap.recordings.jsonvalues import well_formed
+
+# Control characters, and the bidirectional overrides that reorder what is displayed.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """`text` with escape sequences shown, not obeyed."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], well_formed(text))
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def say(message: str) -> None:
+    """Progress and summaries go to standard error, which leaves standard output to rows."""
+    click.echo(printable(message), err=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def pairs(items: Iterable[str], option: str) -> dict[str, str]:
+    """Repeated KEY=VALUE arguments."""
+    found: dict[str, str] = {}
+    for item in items:
+        key, equals, value = well_formed(item).partition("=")
+        key = key.strip()
+        if not equals or not key or "," in key:
+            raise WrongUsage(f"{option} takes KEY=VALUE, with no comma in the key, not {item!r}")
+        if found.setdefault(key, value) != value:
+            raise WrongUsage(f"{option} gives {key} twice: {found[key]!r} and {value!r}")
+    return found

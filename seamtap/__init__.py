@@ -1,0 +1,3 @@
+"""A recording proxy and offline analyzer for coding agents."""
+
+__version__ = "0.1.0"
