@@ -1,0 +1,84 @@
+"""claims.json: the figures of a recording set, and the digest of every file they rest on."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from seamtap import __version__
+from seamtap.analyze.overview import overview
+from seamtap.analyze.summary import Summary
+from seamtap.recordings import names
+from seamtap.recordings.errors import DamagedRecording, NewerFormat, SeamtapError
+from seamtap.recordings.jsonvalues import as_count, as_object, parse
+from seamtap.recordings.reader import RecordingSet
+from seamtap.recordings.rows import Row
+
+CLAIMS_FORMAT = 1
+
+# A changed definition gets a new version here, and the old one stays, so that old claims keep checking.
+METRICS: dict[tuple[str, int], Callable[..., list[Row]]] = {
+    ("runs", 1): lambda runs: [run.row for run in runs],
+    ("analyze", 1): overview,
+}
+
+
+class Figure(msgspec.Struct):
+    metric: str
+    version: int
+    parameters: dict[str, Any]
+    rows: list[Row]
+
+
+class Claims(msgspec.Struct):
+    format: int
+    seamtap: str
+    files: dict[str, str]
+    figures: list[Figure]
+
+
+def figure(metric: str, runs: Sequence[Summary], **parameters: Any) -> Figure:
+    version = max(version for name, version in METRICS if name == metric)
+    return Figure(metric, version, parameters, METRICS[metric, version](runs, **parameters))
+
+
+def file_digests(recordings: RecordingSet) -> dict[str, str]:
+    """The plan, and every file in a run's folder except hidden ones such as .DS_Store."""
+    root = recordings.root
+    paths = [root / names.PLAN, *(path for folder in recordings.folders for path in sorted(folder.rglob("*")))]
+    digests = {}
+    for path in paths:
+        if path.is_file() and not path.name.startswith(".") and path != root / names.CLAIMS:
+            with path.open("rb") as file:
+                digests[path.relative_to(root).as_posix()] = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+    return digests
+
+
+def write_claims(root: Path, files: dict[str, str], figures: list[Figure]) -> None:
+    draft = root / f".{names.CLAIMS}.{os.getpid()}"
+    try:
+        draft.touch(mode=0o600)
+        draft.write_bytes(
+            msgspec.json.format(msgspec.json.encode(Claims(CLAIMS_FORMAT, __version__, files, figures))) + b"\n"
+        )
+        draft.replace(root / names.CLAIMS)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_claims(root: Path) -> Claims:
+    path = root / names.CLAIMS
+    if not path.is_file():
+        raise SeamtapError(f"{root} has no {names.CLAIMS}, so there is nothing to check; `seamtap publish` writes it")
+    document = parse(path.read_text(encoding="utf-8-sig", errors="replace"))
+    if document is None:
+        raise DamagedRecording(f"{path} is not JSON")
+    if (stated := as_count(as_object(document).get("format")) or 0) > CLAIMS_FORMAT:
+        raise NewerFormat(f"{path} has format version {stated}, newer than this seamtap reads. Upgrade seamtap.")
+    try:
+        return msgspec.convert(document, Claims)
+    except msgspec.ValidationError as error:
+        raise DamagedRecording(f"{path} is not a claims file: {error}") from None

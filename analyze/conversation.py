@@ -1,0 +1,146 @@
+"""A request's history as plain messages, whichever API carried it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from seamtap.recordings.blobs import unpack
+from seamtap.recordings.dialects.responses import read_item
+from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse
+from seamtap.recordings.reader import Call
+from seamtap.recordings.records import Blob, Slices, ToolCall
+
+
+class ToolResult(NamedTuple):
+    call_id: str
+    text: str
+    is_error: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Message:
+    """Within one `History`, messages with the same content are the same object."""
+
+    role: str  # system, user, assistant or tool
+    text: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    results: list[ToolResult] = field(default_factory=list)
+
+
+class Prompt(NamedTuple):
+    messages: list[Message]  # the system prompt first, wherever the API keeps it
+    tools: list[str]
+    settings: Json  # the request's short top-level values, such as its temperature
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in as_objects(content):
+        kind = as_text(part.get("type"))
+        if "text" in part:
+            texts.append(as_text(part["text"]))
+        elif kind not in ("tool_use", "tool_result", "thinking", "redacted_thinking"):
+            texts.append(f"[{kind or 'part'}]")
+    return "\n".join(texts)
+
+
+def read_message(item: Json) -> Message:
+    kind, role, content = as_text(item.get("type")), as_text(item.get("role")), item.get("content")
+    if role in ("tool", "function"):
+        return Message("tool", results=[ToolResult(as_text(item.get("tool_call_id")), text_of(content))])
+    if kind.endswith("_call_output"):
+        return Message("tool", results=[ToolResult(as_text(item.get("call_id")), text_of(item.get("output")))])
+    if not role and (kind == "reasoning" or kind.endswith("_call")):
+        return Message("assistant", tool_calls=read_item(item).choice().tool_calls)
+    message = Message("system" if role == "developer" else role or "user", text_of(content))
+    for call in as_objects(item.get("tool_calls")):
+        function = as_object(call.get("function"))
+        arguments = as_json_text(function.get("arguments"))
+        message.tool_calls.append(ToolCall(as_text(call.get("id")), as_text(function.get("name")), arguments))
+    for block in as_objects(content):
+        if block.get("type") == "tool_use":
+            arguments = as_json_text(block.get("input"))
+            message.tool_calls.append(ToolCall(as_text(block.get("id")), as_text(block.get("name")), arguments))
+        elif block.get("type") == "tool_result":
+            failed = block.get("is_error") is True
+            message.results.append(ToolResult(as_text(block.get("tool_use_id")), text_of(block.get("content")), failed))
+    return message
+
+
+def _tool_name(tool: Json) -> str:
+    return as_text(as_object(tool.get("function")).get("name") or tool.get("name") or tool.get("type"))
+
+
+class History:
+    """Reads the requests of one run. Each pooled message is parsed once, however often it was resent."""
+
+    def __init__(self) -> None:
+        self._pool: list[Blob] = []
+        self._messages: dict[int, Message] = {}
+        self._values: dict[int, Any] = {}
+        self._distinct: dict[tuple[Any, ...], Message] = {}
+
+    def prompt(self, call: Call) -> Prompt:
+        self._pool = call.pool
+        parts = call.request.body.parts if call.request.body else []
+        if len(parts) == 1 and isinstance(parts[0], Slices):  # stored whole
+            return self.prompt_of(call.request_json())
+        # Parse only the text between the slices, with a marker where each group of them was.
+        skeleton = "".join(part if isinstance(part, str) else f'{{"\\u0000":{n}}}' for n, part in enumerate(parts))
+        return self.prompt_of(as_object(parse(skeleton)), parts)
+
+    def prompt_of(self, request: Json, parts: list[str | Slices] | None = None) -> Prompt:
+        def numbers(value: Any) -> list[int]:
+            found: list[int] = []
+            for marker in value if isinstance(value, list) else [value]:
+                place = as_object(marker).get("\0")
+                part = parts[place] if parts and type(place) is int and 0 <= place < len(parts) else None
+                for first, last in part.slices if isinstance(part, Slices) else ():
+                    found += range(first, min(last + 1, len(self._pool)))
+            return found
+
+        def whole(name: str) -> Any:
+            values = [self._value(number) for number in numbers(request.get(name))]
+            return request.get(name) if not values else values if isinstance(request[name], list) else values[0]
+
+        messages = []
+        if system := text_of(whole("system") or whole("instructions")):
+            messages.append(self._once(Message("system", system)))
+        name = next((name for name in ("messages", "input", "prompt") if name in request), "")
+        turns = request.get(name)
+        if isinstance(turns, list) and (pooled := numbers(turns)):
+            known = self._messages
+            messages += [known.get(number) or self._message(number) for number in pooled]
+        else:
+            turns = whole(name)
+            for turn in turns if isinstance(turns, list) else [turns]:
+                if isinstance(turn, str | dict):
+                    messages.append(self._once(Message("user", turn) if isinstance(turn, str) else read_message(turn)))
+        settings = {key: value for key, value in request.items() if not isinstance(value, dict | list) and key != name}
+        return Prompt(messages, [_tool_name(tool) for tool in as_objects(whole("tools"))], settings)
+
+    def _parse(self, number: int) -> Any:
+        blob = self._pool[number]
+        return parse(blob if isinstance(blob, str) else unpack(blob))
+
+    def _value(self, number: int) -> Any:
+        if number not in self._values:
+            self._values[number] = self._parse(number)
+        return self._values[number]
+
+    def _message(self, number: int) -> Message:
+        message = self._messages[number] = self._once(read_message(as_object(self._parse(number))))
+        return message
+
+    def _once(self, message: Message) -> Message:
+        calls = tuple((call.id, call.name, call.arguments) for call in message.tool_calls)
+        return self._distinct.setdefault((message.role, message.text, calls, *message.results), message)
+
+
+def newest(messages: list[Message]) -> list[Message]:
+    """What follows the model's last turn: the results and remarks that it has not yet answered."""
+    for place in range(len(messages), 0, -1):
+        if messages[place - 1].role == "assistant":
+            return messages[place:]
+    return messages

@@ -1,0 +1,105 @@
+"""A run as text to read: each message once, then what the model answered."""
+
+import textwrap
+from collections.abc import Iterator
+
+from seamtap.analyze.conversation import History, Message, newest
+from seamtap.recordings.reader import Call, Run
+from seamtap.recordings.records import ToolCall
+from seamtap.recordings.terminal import counted, one_line, printable
+
+SHORT_LINES, SHORT_CHARACTERS = 20, 2000
+
+
+def transcript(run: Run, *, only: int | None = None, full: bool = False) -> Iterator[str]:
+    """The lines of the run's transcript, or of one call with its whole prompt. Safe to print."""
+    history = History()
+    shown: set[Message] = set()
+    answered: set[str] = set()
+    first_sent: dict[str, int] = {}
+    if only is None:
+        yield one_line(" ".join([f"run {run.name}", *(f"{key}={value}" for key, value in run.labels.items())]))
+    for call in run.calls if only is None else [run.call(only)]:
+        yield ""
+        yield one_line(_heading(call))
+        digest = call.request.body.sha256 if call.request.body else ""
+        if call.request.api != "other" and digest and first_sent.setdefault(digest, call.number) != call.number:
+            yield f"(the same request as call {first_sent[digest]})"
+        elif call.request.api != "other":
+            messages = history.prompt(call).messages
+            latest = set(newest(messages)) if any(message.role == "assistant" for message in messages) else set()
+            start_of_latest = len(messages) - len(newest(messages))
+            for place, message in enumerate(messages):
+                is_echo = message.role == "assistant" and _marks(message.text, message.tool_calls) <= answered
+                if (place >= start_of_latest and message in latest) or not (message in shown or is_echo):
+                    yield from _message(message, full)
+            shown.update(messages)
+        for number, choice in enumerate(call.reply, 1):
+            role = "assistant" if len(call.reply) == 1 else f"assistant, choice {number}"
+            if choice.reasoning:
+                yield from _block(f"{role}, reasoning", choice.reasoning, full)
+            yield from _message(Message(role, choice.text, choice.tool_calls), full)
+            answered |= _marks(choice.text, choice.tool_calls)
+        if call.response and (problem := call.response.cause or call.response.error):
+            yield from _block("error", problem, full)
+    if only is None:
+        yield ""
+        yield closing_line(run)
+
+
+def closing_line(run: Run) -> str:
+    totals = run.tally.totals()
+    prompt, completion = totals["prompt_tokens"], totals["completion_tokens"]
+    words = [counted(run.tally.calls, "model call")]
+    if prompt is None or completion is None:
+        words.append("tokens unknown")
+    else:
+        bound = "at least " if run.tally.unmetered_calls else ""
+        words.append(f"{bound}{prompt:,} prompt + {completion:,} completion tokens")
+    if run.tally.unmetered_calls:
+        words.append(f"{counted(run.tally.unmetered_calls, 'call')} without final usage")
+    if run.tally.refused_calls:
+        words.append(f"{counted(run.tally.refused_calls, 'call')} refused")
+    if run.end and run.end.exit_code is not None:
+        words.append(f"exit status {run.end.exit_code}")
+    words.append({True: "resolved", False: "not resolved", None: "ungraded"}[run.resolved])
+    return ", ".join(words)
+
+
+def _marks(text: str, calls: list[ToolCall]) -> set[str]:
+    """What identifies a reply when the agent sends it back."""
+    return {call.id or call.name for call in calls} | ({text.strip()} - {""})
+
+
+def _heading(call: Call) -> str:
+    request, response = call.request, call.response
+    words = [f"call {call.number}", f"{request.method} {request.path}" if request.api == "other" else request.api]
+    words += [request.model or "", str(response.status or "") if response else "", call.outcome]
+    if response and response.usage != "unknown":
+        counts = [
+            "?" if count is None else f"{count:,}" for count in (response.prompt_tokens, response.completion_tokens)
+        ]
+        words.append(f"{counts[0]} + {counts[1]} tokens{' so far' if response.usage == 'partial' else ''}")
+    if response and response.latency_ms is not None:
+        words.append(f"{response.latency_ms:,.0f} ms")
+    if request.edits:
+        words.append(f"edited: {', '.join(request.edits)}")
+    return "== " + " | ".join(filter(None, words))
+
+
+def _message(message: Message, full: bool) -> Iterator[str]:
+    for result in message.results:
+        yield from _block("tool error" if result.is_error else "tool result", result.text, full)
+    if message.text:
+        yield from _block(message.role, message.text, full)
+    for call in message.tool_calls:
+        yield from _block(f"{message.role} calls {call.name}", call.arguments, full)
+
+
+def _block(title: str, text: str, full: bool) -> Iterator[str]:
+    text = text.replace("\r\n", "\n").strip("\n")
+    kept = text if full else "\n".join(text[:SHORT_CHARACTERS].split("\n")[:SHORT_LINES])
+    yield f"[{one_line(title)}]"
+    yield textwrap.indent(printable(kept), "  ")  # indented, so that no recorded line can pass for a heading
+    if len(kept) < len(text):
+        yield f"  ... {counted(len(text) - len(kept), 'more character')} (--full shows them)"
