@@ -1,0 +1,45 @@
+"""Limits on what one run may spend."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from seamtap.recordings.dialects.base import Usage
+from seamtap.recordings.records import Limit
+from seamtap.recordings.tally import Tally
+
+_WORDS = {
+    "completion_tokens": ("completion tokens", "--max-completion-tokens"),
+    "tokens": ("charged tokens", "--max-tokens"),
+    "calls": ("calls", "--max-calls"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    completion_tokens: int | None = None
+    tokens: int | None = None  # prompt plus completion
+    calls: int | None = None
+
+    @property
+    def counts_tokens(self) -> bool:
+        return self.completion_tokens is not None or self.tokens is not None
+
+    def spent(self, tally: Tally, in_flight: Iterable[Usage] = ()) -> Limit | None:
+        """The first limit that the run has reached, counting what its open streams have reported so far."""
+        prompt, completion = tally.prompt or 0, tally.completion or 0
+        for usage in in_flight if self.counts_tokens else ():
+            prompt += usage.prompt or 0
+            completion += usage.completion or 0
+        for name, threshold, used in (
+            ("completion_tokens", self.completion_tokens, completion),
+            ("tokens", self.tokens, prompt + completion),
+            ("calls", self.calls, tally.calls),
+        ):
+            if threshold is not None and used >= threshold:
+                return Limit(name, threshold, used)
+        return None
+
+
+def explain(limit: Limit) -> str:
+    unit, flag = _WORDS[limit.name]
+    return f"this run's budget is spent: {limit.used} {unit} used, and the limit is {limit.threshold} ({flag})"

@@ -1,0 +1,146 @@
+"""seamtap proxy, replay and doctor. Each imports its machinery when it runs, so other commands start quickly."""
+
+import contextlib
+import shlex
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from seamtap.analyze import options as row_options
+from seamtap.analyze.tables import render
+from seamtap.proxy import options
+from seamtap.proxy.settings import Settings
+from seamtap.recordings.reader import RecordingSet
+from seamtap.recordings.terminal import counted, one_line, say, warn
+
+
+@click.command()
+@options.proxy_options
+@options.host
+@options.port
+@click.option(
+    "--client-key", envvar="SEAMTAP_CLIENT_KEY", show_envvar=True, metavar="KEY", help="Require this key from clients."
+)
+@click.option(
+    "--drain-seconds",
+    type=click.FloatRange(0),
+    default=600,
+    show_default=True,
+    metavar="N",
+    help="How long calls in flight may take to finish after SIGTERM.",
+)
+@click.option("--quiet", is_flag=True, help="Log warnings only, not a line for each call.")
+def proxy(
+    settings: Settings,
+    labels: dict[str, str],
+    intercept: tuple[str, ...],
+    host: str,
+    port: int,
+    drain_seconds: float,
+    quiet: bool,
+) -> None:
+    """Record every agent that calls this port."""
+    import uvloop
+
+    from seamtap.proxy.intercept import Interception, interception, lasting_ca_folder
+    from seamtap.proxy.server import serve
+
+    hosts = Interception.of(intercept) if intercept else None
+    with contextlib.ExitStack() as stack:
+
+        def ready(url: str) -> None:
+            variables = {}
+            if hosts:
+                front = stack.enter_context(interception(hosts, url, host, port, lasting_ca_folder()))
+                url, variables = front.url, front.variables()
+            say(f"Recording calls to {settings.recorded()['upstream']} into {settings.out}")
+            click.echo(f"Base URL for an agent: {url}/r/default/v1")
+            say("Put a name of your own in place of `default` for each run. Anthropic clients take it without /v1.")
+            if variables:
+                say(f"For an agent that calls {', '.join(intercept)}, set in its shell only:")
+                click.echo("export " + " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items()))
+            if not settings.client_key and not (urlsplit(url).hostname or "").startswith(("127.", "::1", "localhost")):
+                warn("anyone who reaches this port can use the upstream; set --client-key")
+
+        inner_host, inner_port = ("127.0.0.1", 0) if hosts else (host, port)
+        uvloop.run(
+            serve(
+                settings,
+                host=inner_host,
+                port=inner_port,
+                labels=labels,
+                log_calls=not quiet,
+                drain_seconds=drain_seconds,
+                ready=ready,
+            )
+        )
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@options.host
+@options.port
+def replay(folder: Path, host: str, port: int) -> None:
+    """Serve a recording in the model server's place.
+
+    DIR is a recording set or one run. Exit status 1 if a model call was not in the recording.
+    """
+    import uvloop
+
+    from seamtap.proxy.replay import Replay, serve_replay
+
+    server = Replay(RecordingSet(folder), lambda line: say(one_line(line)))
+
+    def ready(url: str) -> None:
+        say(f"Replaying {counted(len(server.matcher), 'call')} of {counted(len(server.matcher.runs), 'run')}")
+        click.echo(f"Base URL for an agent: {url}/v1")
+
+    uvloop.run(serve_replay(server, host, port, ready))
+    if server.misses:
+        say(f"{counted(server.misses, 'model call')} had not been recorded")
+        raise SystemExit(1)
+
+
+@click.command()
+@click.option("--upstream", required=True, metavar="URL", help="The model server, with or without /v1.")
+@click.option("--model", metavar="NAME", help="The model to test. Default: the first that the server lists.")
+@options.upstream_key
+@options.upstream_ca
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=120,
+    show_default=True,
+    help="Seconds for each request.",
+)
+@row_options.form
+def doctor(
+    upstream: str, model: str | None, upstream_key: str | None, upstream_ca: Path | None, timeout: float, form: str
+) -> None:
+    """Test a model server before spending GPU hours on it.
+
+    Exit status 1 if agents or their token counts will not work.
+    """
+    import uvloop
+
+    from seamtap.proxy.doctor import Doctor, Finding
+    from seamtap.proxy.upstream import Upstream
+
+    async def examine() -> list[Finding]:
+        findings = []
+        async for finding in Doctor(Upstream(upstream, upstream_key, upstream_ca), model, timeout).examine():
+            findings.append(finding)
+            if form == "table":  # line by line, since a slow server takes a while
+                click.echo(f"{finding.status:<8} {finding.check:<16} {one_line(finding.detail)}")
+                click.echo(f"{'':<26}fix: {finding.fix}\n" if finding.fix else "", nl=False)
+        return findings
+
+    findings = uvloop.run(examine())
+    if form != "table":
+        click.echo(render([finding._asdict() for finding in findings], form), nl=False)
+    if any(finding.status == "failed" for finding in findings):
+        raise SystemExit(1)
+
+
+COMMANDS = [proxy, replay, doctor]

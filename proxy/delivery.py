@@ -1,0 +1,173 @@
+"""The response half of a call: relay bytes as they come, and record them before the client can see the end."""
+
+import asyncio
+import contextlib
+from typing import Protocol
+
+from aiohttp import web
+
+from seamtap.proxy import routing
+from seamtap.proxy.background import Log
+from seamtap.proxy.exchange import Exchange
+from seamtap.proxy.listener import break_off, refusal_response
+from seamtap.proxy.refusals import Refusal
+from seamtap.proxy.runs import LiveRun
+from seamtap.proxy.settings import Settings
+from seamtap.proxy.upstream import Reply, Upstream, UpstreamFailed
+from seamtap.recordings.errors import TooLarge
+from seamtap.recordings.records import Ending, Limit, Request, Response
+
+# Both waits end at once with a well-behaved server. They are bounded so that no server can stall a client.
+HOLD_SECONDS = 1.0  # for the usage chunk that has a finish chunk's moved fields
+CLOSE_SECONDS = 0.2  # for the end of the body, after a stream's final event
+_REWRITTEN = frozenset(("content-length", "content-encoding"))
+
+
+class Owner(Protocol):
+    settings: Settings
+    upstream: Upstream
+    log: Log
+    is_aborting: bool
+
+    def recorded(self, run: str, request: Request, response: Response) -> None: ...
+
+
+def cannot_record(error: Exception) -> Refusal:
+    return Refusal(503, "cannot_record", f"this call cannot be recorded, so it is not relayed: {error}")
+
+
+class Delivery:
+    def __init__(self, owner: Owner, client: web.BaseRequest, run: LiveRun, exchange: Exchange) -> None:
+        self._owner, self._client, self._run, self._exchange = owner, client, run, exchange
+        self._response: web.StreamResponse | None = None
+
+    async def refuse(self, refusal: Refusal, end: Ending = "refused") -> web.StreamResponse:
+        """Answer in the server's place, on the record."""
+        api = self._exchange.request.api
+        self._exchange.begin(refusal.status, refusal.headers())
+        self._exchange.feed(refusal.body(api))
+        self._record(end, refusal.message, refusal.limit)
+        await self._sync()
+        return refusal_response(refusal, api)
+
+    async def forward(self, target: str, headers: routing.Headers, body: bytes) -> web.StreamResponse:
+        self._run.in_flight.add(self._exchange)
+        try:
+            await self._sync()
+            try:
+                reply = await self._owner.upstream.send(self._client.method, target, headers, body)
+            except UpstreamFailed as error:
+                return await self.refuse(Refusal(502, "upstream_unreachable", str(error)), "no_response")
+            try:
+                await self._pump(reply)
+            finally:
+                reply.close()
+        except ConnectionError:
+            pass  # the client left between two writes
+        except Refusal as refusal:
+            if self._response is None:
+                raise
+            self._owner.log.warn(f"broke off a reply: {refusal.message}")
+            break_off(self._client)
+        finally:
+            self._settle()
+        return self._response or web.Response()
+
+    async def _pump(self, reply: Reply) -> None:
+        exchange, clock = self._exchange, asyncio.get_running_loop().time
+        exchange.begin(reply.status, reply.by_name)
+        if "content-length" not in reply.by_name and not reply.is_over:
+            await self._start(reply)
+        ready, deadline = b"", None
+        try:
+            while True:
+                ready += exchange.feed(await reply.read(deadline))
+                if reply.is_over:
+                    break
+                if exchange.is_closed and not exchange.is_recorded:
+                    deadline = min(deadline or float("inf"), clock() + CLOSE_SECONDS)
+                    if clock() < deadline:
+                        continue
+                    ready += self._record("finished")
+                    await self._sync()
+                if not exchange.is_holding:
+                    deadline = None
+                elif deadline is None:
+                    deadline = clock() + HOLD_SECONDS
+                elif clock() >= deadline:
+                    ready, deadline = ready + exchange.release(), None
+                if ready:
+                    await (self._response or await self._start(reply)).write(ready)
+                    ready = b""
+            end: Ending = "server_dropped" if reply.failure else "finished"
+            cause = reply.failure and f"the upstream broke off its reply: {reply.failure}"
+        except TooLarge as error:
+            end, cause = "too_large", f"the reply was cut off: {error} (--max-body-mb)"
+        ready += exchange.flush() if exchange.is_recorded else self._record(end, cause)
+        await self._sync()
+        await self._finish(reply, ready, whole=end == "finished")
+
+    async def _start(self, reply: Reply) -> web.StreamResponse:
+        self._response = web.StreamResponse(status=reply.status, headers=self._headers(reply))
+        await self._response.prepare(self._client)
+        return self._response
+
+    async def _finish(self, reply: Reply, last: bytes, whole: bool) -> None:
+        if whole and self._response is None:  # headers and body leave in one write
+            self._response = web.Response(status=reply.status, headers=self._headers(reply), body=last)
+            await self._response.prepare(self._client)
+            await self._response.write_eof()
+            return
+        response = self._response or await self._start(reply)
+        if whole:
+            await response.write_eof(last)
+        else:
+            await response.write(last)
+            break_off(self._client)
+
+    def _headers(self, reply: Reply) -> routing.Headers:
+        headers = routing.end_to_end(
+            reply.headers, reply.by_name, _REWRITTEN if self._exchange.rewrites else frozenset()
+        )
+        origin = self._owner.upstream.address.url
+        if not reply.by_name.get("location", "").startswith(origin + "/"):
+            return headers
+        # Left as it is, a redirect within the server would lead the client around the proxy.
+        run, _ = routing.split_prefix(self._client.raw_path)
+        own = f"http://{self._client.host}" + (f"/r/{run}" if run else "")
+        return [(name, own + value[len(origin) :] if name.lower() == "location" else value) for name, value in headers]
+
+    def _record(self, end: Ending, cause: str | None = None, limit: Limit | None = None) -> bytes:
+        """Write the response record. Returns the bytes that the client is still owed."""
+        exchange, writer = self._exchange, self._run.writer
+        owed = exchange.flush()
+        record = exchange.record(end, cause, limit)
+        self._run.in_flight.discard(exchange)
+        try:
+            writer.response(record)
+        except OSError as error:
+            raise cannot_record(error) from None
+        self._owner.recorded(writer.name, exchange.request, record)
+        return owed
+
+    async def _sync(self) -> None:
+        if self._owner.settings.fsync:
+            try:
+                await asyncio.to_thread(self._run.writer.sync)
+            except OSError as error:
+                raise cannot_record(error) from None
+
+    def _settle(self) -> None:
+        """However the call ended, leave its record."""
+        if self._exchange.is_recorded:
+            if late := self._exchange.late():
+                with contextlib.suppress(OSError):
+                    self._run.writer.response(late)
+            return
+        try:
+            if self._owner.is_aborting:
+                self._record("proxy_stopped", "the proxy was stopped with this call in flight")
+            else:
+                self._record("client_left")
+        except Refusal as refusal:
+            self._owner.log.warn(refusal.message)

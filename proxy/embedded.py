@@ -1,0 +1,96 @@
+"""A proxy inside another program, recording one run."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import uvloop
+
+from seamtap.proxy.listener import Handler, Listener, bind
+from seamtap.proxy.runs import OneRun
+from seamtap.proxy.server import Proxy
+from seamtap.proxy.settings import Settings
+from seamtap.recordings import index
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.logfile import require_writable_set
+from seamtap.recordings.names import require_run_name
+from seamtap.recordings.records import End, now
+from seamtap.recordings.writer import RunWriter
+
+_DRAIN_SECONDS = 5  # the agent is gone by now, so a call still open belongs to something it left running
+
+
+@contextlib.contextmanager
+def loop_thread() -> Iterator[Callable[[Coroutine[Any, Any, Any]], Any]]:
+    """An event loop on a thread of its own. Yields a function that runs a coroutine there and waits for it."""
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        yield lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+@contextlib.contextmanager
+def serving(handler: Handler) -> Iterator[str]:
+    """Serve `handler` on a free loopback port. Yields its URL."""
+    with bind("127.0.0.1", 0) as listening, loop_thread() as run:
+        listener = Listener(handler, listening)
+        run(listener.start())
+        try:
+            yield listener.url
+        finally:
+            run(listener.close())
+
+
+@dataclass
+class Recording:
+    """One new run, held open. `proxy` records its calls; `writer` takes its events and grades."""
+
+    settings: Settings
+    writer: RunWriter
+    started: float
+
+    @contextlib.contextmanager
+    def proxy(self, *, log_calls: bool = False) -> Iterator[str]:
+        """Yields the base URL for the agent, which ends in /v1."""
+        runs = OneRun(self.writer)
+        with bind("127.0.0.1", 0) as listening, loop_thread() as run:
+            proxy = Proxy(self.settings, runs, listening, log_calls=log_calls)
+            run(proxy.listener.start())
+            try:
+                yield f"{proxy.listener.url}/r/{runs.token}/v1"
+            finally:
+                with contextlib.suppress(TimeoutError):
+                    run(asyncio.wait_for(proxy.drain(), _DRAIN_SECONDS))
+                run(proxy.close())
+
+    def end(self, reason: str, exit_code: int | None = None) -> None:
+        self.writer.note(End(now(), reason, exit_code, round(time.monotonic() - self.started, 3)))
+
+
+@contextlib.contextmanager
+def recording(
+    settings: Settings, name: str, labels: dict[str, str] | None = None, config: dict[str, Any] | None = None
+) -> Iterator[Recording]:
+    """Start the run `name` in `settings.out`. It must be new: two attempts in one run would count as one."""
+    folder = settings.out / require_run_name(name)
+    require_writable_set(settings.out)
+    try:
+        folder.mkdir(mode=0o700)
+    except FileExistsError:
+        raise SeamtapError(f"the run {name} already exists in {settings.out}; choose another name") from None
+    with RunWriter(settings.out, name, fsync=settings.fsync) as writer:
+        writer.start(labels or {}, settings.recorded() | (config or {}))
+        try:
+            yield Recording(settings, writer, time.monotonic())
+        finally:
+            with contextlib.suppress(SeamtapError):  # the next command to read the set catches up
+                index.refresh(settings.out, [name])

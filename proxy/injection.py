@@ -1,0 +1,91 @@
+"""The proxy's one default edit: make a stream report its usage, and take just that out again on the way back."""
+
+import json
+from typing import Any, NamedTuple
+
+from seamtap.recordings import jsonspans
+from seamtap.recordings.jsonspans import Member, member_value
+from seamtap.recordings.jsonvalues import as_object, as_objects
+from seamtap.recordings.sse import ServerEvent
+
+INCLUDE = "include_usage"
+CONTINUOUS = "continuous_usage_stats"
+# Sent on a choice's last chunk, unless a usage chunk follows to carry them.
+_MOVED_FIELDS = ("system_fingerprint", "timings")
+
+
+class Edit(NamedTuple):
+    body: bytes
+    added: list[str]
+
+
+def usage_options(options: Any) -> list[str]:
+    """Which of the two are in effect, given a request's `stream_options`."""
+    options = as_object(options)
+    return [name for name in (INCLUDE, CONTINUOUS) if options.get(name) and options.get(INCLUDE)]
+
+
+def ask_for_usage(body: bytes, members: dict[str, Member], continuous: bool) -> Edit | None:
+    """Edit a streamed chat or completions request. Every other byte of it stays as it was."""
+    options = member_value(body, members, "stream_options")
+    if options is not None and not isinstance(options, dict):
+        return None  # the server's to reject
+    options = options or {}
+    wanted = (INCLUDE, CONTINUOUS) if continuous or options.get(CONTINUOUS) else (INCLUDE,)
+    added = [name for name in wanted if name not in usage_options(options)]
+    if not added:
+        return None
+    value = json.dumps(options | dict.fromkeys(added, True), separators=(",", ":")).encode()
+    return Edit(jsonspans.with_member(body, members, "stream_options", value), added)
+
+
+class UsageRemover:
+    """Turns the edited request's stream back into the one that the client would have got directly."""
+
+    def __init__(self, added: list[str]) -> None:
+        self._include, self._continuous = INCLUDE in added, CONTINUOUS in added
+        self._held: list[ServerEvent] = []
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def feed(self, event: ServerEvent) -> bytes:
+        chunk = event.payload
+        if "usage" in chunk:
+            if chunk["usage"] and not chunk.get("choices") and not chunk.get("error"):
+                if self._include:
+                    self._held = [_with_moved_fields(held, event) for held in self._held]
+                    return self.release()
+            elif self._continuous if chunk["usage"] else self._include:  # OpenAI adds a null to every other chunk
+                event = _with_data(event, jsonspans.without_member(event.data, "usage"))
+        if self._held and not chunk.get("choices") and event.data:
+            return self.release() + event.raw  # [DONE] or an error: no usage chunk will come
+        if self._held or (self._include and _ends_a_choice(event)):
+            self._held.append(event)
+            return b""
+        return event.raw
+
+    def release(self) -> bytes:
+        held, self._held = self._held, []
+        return b"".join(event.raw for event in held)
+
+
+def _ends_a_choice(event: ServerEvent) -> bool:
+    return any(choice.get("finish_reason") for choice in as_objects(event.payload.get("choices")))
+
+
+def _with_data(event: ServerEvent, data: bytes) -> ServerEvent:
+    return ServerEvent(event.raw.replace(event.data, data, 1), event.name, data, event.payload)
+
+
+def _with_moved_fields(event: ServerEvent, usage_chunk: ServerEvent) -> ServerEvent:
+    if not _ends_a_choice(event):
+        return event
+    source = jsonspans.members(usage_chunk.data) or {}
+    for name in _MOVED_FIELDS:
+        found = jsonspans.members(event.data)
+        if name in source and found and event.payload.get(name) is None:
+            value = usage_chunk.data[source[name].start : source[name].end]
+            event = _with_data(event, jsonspans.with_member(event.data, found, name, value))
+    return event

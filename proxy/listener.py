@@ -1,0 +1,102 @@
+"""An HTTP server that leaves requests as they came, and lets those in flight finish when it stops."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from seamtap.proxy.address import authority
+from seamtap.proxy.refusals import Refusal
+from seamtap.recordings.errors import SeamtapError, TooLarge
+from seamtap.recordings.records import Api
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SeamtapError(f"port {port} on {host} is already in use; choose another with --port") from None
+        raise SeamtapError(f"cannot listen on {authority(host, port)}: {error.strerror}") from None
+
+
+def url_of(listening: socket.socket) -> str:
+    host, port = listening.getsockname()[:2]
+    return f"http://{authority(socket.gethostname() if host in ('0.0.0.0', '::') else host, port)}"
+
+
+async def read_body(request: web.BaseRequest, limit: int) -> bytes:
+    if (request.content_length or 0) > limit:
+        raise TooLarge(f"the body is {request.content_length:,} bytes, over the limit of {limit:,}")
+    if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    pieces, size = [], 0
+    while piece := await request.content.readany():
+        pieces.append(piece)
+        size += len(piece)
+        if size > limit:
+            raise TooLarge(f"the body is over the limit of {limit:,} bytes")
+    return b"".join(pieces)
+
+
+def refusal_response(refusal: Refusal, api: Api) -> web.Response:
+    return web.Response(status=refusal.status, headers=refusal.headers(), body=refusal.body(api))
+
+
+def break_off(request: web.BaseRequest) -> None:
+    """Deliver what was written, then close without the HTTP terminator, so the client sees a broken reply."""
+    if request.transport:
+        request.transport.close()
+
+
+class Listener:
+    def __init__(self, handler: Handler, listening: socket.socket) -> None:
+        self.url = url_of(listening)
+        self._handler, self._socket = handler, listening
+        self._active: set[asyncio.Task[None]] = set()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._active)
+
+    async def start(self) -> None:
+        self._web = web.Server(
+            self._handle,
+            handler_cancellation=True,  # a client that leaves must stop the model too
+            auto_decompress=False,
+            access_log=None,
+            max_line_size=1 << 16,
+            max_field_size=1 << 16,
+        )
+        self._server = await asyncio.get_running_loop().create_server(self._web, sock=self._socket, backlog=2048)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        task = asyncio.current_task()
+        assert task
+        self._active.add(task)
+        try:
+            return await self._handler(request)
+        finally:
+            self._active.discard(task)
+
+    async def drain(self) -> None:
+        """Accept no more connections, and wait until every reply has left."""
+        self._server.close()
+        while self._active or any(
+            connection.transport and connection.transport.get_write_buffer_size()
+            for connection in self._web.connections
+        ):
+            await asyncio.sleep(0.02)
+
+    async def close(self) -> None:
+        self._server.close()
+        for task in (active := list(self._active)):
+            task.cancel()
+        await asyncio.gather(*active, return_exceptions=True)
+        self._web.pre_shutdown()
+        await self._web.shutdown(0.1)

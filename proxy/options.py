@@ -1,0 +1,105 @@
+"""The command-line options that set up a proxy, for every command that runs one."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from seamtap.proxy.address import authority
+from seamtap.proxy.budgets import Budget
+from seamtap.proxy.settings import DEFAULT_MAX_BODY_MB, Settings
+from seamtap.recordings.records import MAX_BODY_BYTES
+from seamtap.recordings.terminal import pairs
+
+Command = Callable[..., Any]
+_COUNT = click.IntRange(min=0)
+
+upstream_key = click.option(
+    "--upstream-key",
+    envvar="SEAMTAP_UPSTREAM_KEY",
+    show_envvar=True,
+    metavar="KEY",
+    help="Send the upstream this key in place of the agent's.",
+)
+upstream_ca = click.option(
+    "--upstream-ca",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Trust this PEM file for an HTTPS upstream.",
+)
+host = click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+port = click.option(
+    "--port", type=click.IntRange(0, 65535), default=8800, show_default=True, help="0 picks a free one."
+)
+out = click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="runs",
+    show_default=True,
+    metavar="DIR",
+    help="The recording set to add to.",
+)
+
+_OPTIONS = [
+    click.option("--upstream", metavar="URL", help="The model server, with or without /v1."),
+    out,
+    click.option(
+        "--label", "labels", multiple=True, metavar="K=V", help="Store a label, such as task=add. Repeatable."
+    ),
+    click.option("--max-completion-tokens", type=_COUNT, metavar="N", help="A run's budget of generated tokens."),
+    click.option("--max-tokens", type=_COUNT, metavar="N", help="A run's budget of prompt plus completion tokens."),
+    click.option("--max-calls", type=_COUNT, metavar="N", help="A run's budget of model calls."),
+    click.option(
+        "--refusal-status",
+        type=click.IntRange(400, 599),
+        default=401,
+        show_default=True,
+        metavar="CODE",
+        help="The status of a call that is over budget.",
+    ),
+    click.option("--no-inject-usage", is_flag=True, help="Never edit a request, even if a stream then has no counts."),
+    click.option("--intercept", multiple=True, metavar="HOST", help="Catch HTTPS calls to HOST, through mitmproxy."),
+    upstream_key,
+    upstream_ca,
+    click.option(
+        "--max-body-mb",
+        type=click.IntRange(1, MAX_BODY_BYTES >> 20),
+        default=DEFAULT_MAX_BODY_MB,
+        show_default=True,
+        metavar="N",
+        help="The largest request or response.",
+    ),
+    click.option("--fsync", is_flag=True, help="Wait for the disk on every record, to survive a power cut."),
+]
+
+
+def proxy_options(command: Command) -> Command:
+    """Adds the options, and passes them on as `settings`, `labels` and `intercept`."""
+
+    @functools.wraps(command)
+    def with_settings(**given: Any) -> Any:
+        settings = Settings(
+            upstream=given.pop("upstream") or _intercepted_host(given["intercept"]),
+            out=given.pop("out"),
+            inject_usage=not given.pop("no_inject_usage"),
+            budget=Budget(
+                completion_tokens=given.pop("max_completion_tokens"),
+                tokens=given.pop("max_tokens"),
+                calls=given.pop("max_calls"),
+            ),
+            max_body_bytes=given.pop("max_body_mb") << 20,
+            client_key=given.pop("client_key", None),
+            **{name: given.pop(name) for name in ("refusal_status", "fsync", "upstream_key", "upstream_ca")},
+        )
+        return command(settings=settings, labels=pairs(given.pop("labels"), "--label"), **given)
+
+    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_OPTIONS), with_settings)
+
+
+def _intercepted_host(hosts: tuple[str, ...]) -> str:
+    if len(hosts) != 1:
+        raise click.UsageError("Missing option '--upstream': the model server's URL, such as http://127.0.0.1:8000")
+    from seamtap.proxy.intercept import parse_host
+
+    return f"https://{authority(*parse_host(hosts[0]))}"

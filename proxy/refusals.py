@@ -1,0 +1,36 @@
+"""Errors that the proxy itself answers with, in the shape that each API's clients can read."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from seamtap.recordings.jsonvalues import well_formed
+from seamtap.recordings.records import Api, Limit
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+@dataclass
+class Refusal(Exception):
+    status: int
+    code: str
+    message: str
+    limit: Limit | None = None
+
+    def headers(self) -> dict[str, str]:
+        final = {"x-should-retry": "false"} if self.status < 500 or self.limit else {}
+        return {"content-type": "application/json", **final}
+
+    def body(self, api: Api) -> bytes:
+        message = well_formed(f"seamtap: {self.message}")
+        if api == "messages":
+            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+            return msgspec.json.encode({"type": "error", "error": {"type": kind, "message": message}})
+        return msgspec.json.encode({"error": {"message": message, "type": self.code, "param": None, "code": self.code}})

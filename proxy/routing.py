@@ -1,0 +1,77 @@
+"""Which run a request belongs to, whether its sender is let in, and which headers travel on."""
+
+import hashlib
+import hmac
+from collections.abc import Iterable, Mapping
+from urllib.parse import unquote
+
+from seamtap.proxy.refusals import Refusal
+from seamtap.recordings.errors import WrongUsage
+from seamtap.recordings.names import is_run_name, require_run_name
+
+Headers = list[tuple[str, str]]
+
+RUN_HEADER = "x-seamtap-run"
+KEY_HEADERS = frozenset(("authorization", "x-api-key", "api-key"))
+# A sub-agent names its parent's session, and belongs to that run.
+_SESSION_HEADERS = (
+    "x-parent-session-id",
+    "x-session-id",
+    "x-claude-code-session-id",
+    "x-litellm-session-id",
+    "session-id",
+    "session_id",
+)
+_HOP_BY_HOP = frozenset(
+    ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer")
+) | {"transfer-encoding", "upgrade"}
+
+
+def split_prefix(target: str) -> tuple[str | None, str]:
+    """The RUN of /r/RUN/..., and the rest of the request target."""
+    if not target.startswith("/"):
+        raise Refusal(400, "bad_target", "this is not a forward proxy: use its base URL, or start it with --intercept")
+    if not target.startswith("/r/"):
+        return None, target
+    path, mark, query = target[3:].partition("?")
+    name, _, rest = path.partition("/")
+    return unquote(name), f"/{rest}{mark}{query}"
+
+
+def run_name(prefix: str | None, headers: Mapping[str, str]) -> str:
+    chosen = headers.get(RUN_HEADER) if prefix is None else prefix
+    if chosen is not None:
+        try:
+            return require_run_name(chosen)
+        except WrongUsage as error:
+            raise Refusal(400, "unsafe_run_name", str(error)) from None
+    for header in _SESSION_HEADERS:
+        if session := headers.get(header):
+            # The agent did not choose its session id as a run name, so an odd one must not fail its call.
+            return session if is_run_name(session) else f"session-{hashlib.sha256(_bytes(session)).hexdigest()[:16]}"
+    return "default"
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def same_secret(offered: str, secret: str) -> bool:
+    return hmac.compare_digest(_bytes(offered), _bytes(secret))
+
+
+def require_key(headers: Mapping[str, str], key: str) -> None:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""), headers.get("api-key", ""))
+    if not any(same_secret(value.strip(), key) for value in offered):
+        raise Refusal(401, "invalid_api_key", "this proxy requires its client key, as a bearer token or x-api-key")
+
+
+def end_to_end(headers: Iterable[tuple[str, str]], by_name: Mapping[str, str], drop: frozenset[str]) -> Headers:
+    """The headers that are meant for the other end, less those in `drop`."""
+    listed = by_name.get("connection", "").lower().replace(" ", "").split(",")
+    return [
+        (name, value)
+        for name, value in headers
+        if (lower := name.lower()) not in _HOP_BY_HOP and lower not in drop and lower not in listed
+    ]

@@ -1,0 +1,110 @@
+"""The runs that a proxy has open."""
+
+import asyncio
+import secrets
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from seamtap.proxy.exchange import Exchange
+from seamtap.proxy.refusals import Refusal
+from seamtap.proxy.routing import run_name, same_secret
+from seamtap.proxy.settings import Settings
+from seamtap.recordings.pool import StemCache
+from seamtap.recordings.writer import RunWriter
+
+MAX_IDLE_RUNS = 128
+
+
+@dataclass(eq=False)
+class LiveRun:
+    writer: RunWriter
+    in_flight: set[Exchange] = field(default_factory=set)
+
+
+class Runs(Protocol):
+    def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str: ...
+
+    async def acquire(self, name: str) -> LiveRun: ...
+
+    def release(self, name: str) -> None:
+        """Follows each `acquire`, also one that failed."""
+
+
+class OneRun:
+    """A single run behind a URL that cannot be guessed, so an agent cannot rename its way out of its budget."""
+
+    def __init__(self, writer: RunWriter) -> None:
+        self.token = secrets.token_hex(16)
+        self._run = LiveRun(writer)
+
+    def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str:
+        if not same_secret(prefix or "", self.token):
+            raise Refusal(404, "unknown_run", "this proxy serves one run, at the base URL given to its command")
+        return self._run.writer.name
+
+    async def acquire(self, name: str) -> LiveRun:
+        return self._run
+
+    def release(self, name: str) -> None:
+        pass
+
+
+@dataclass
+class _Slot:
+    opening: asyncio.Future[LiveRun]
+    users: int = 0
+
+
+class NamedRuns:
+    """Runs that clients name. Those idle longest are closed, and read back from disk if they return."""
+
+    def __init__(self, settings: Settings, labels: dict[str, str]) -> None:
+        self._settings, self._labels = settings, labels
+        self._slots: dict[str, _Slot] = {}
+        self._idle: OrderedDict[str, None] = OrderedDict()
+        self._stems = StemCache()
+
+    def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str:
+        return run_name(prefix, headers)
+
+    async def acquire(self, name: str) -> LiveRun:
+        slot = self._slots.get(name)
+        if slot is None:
+            # In a thread, since continuing a long run means reading it.
+            slot = self._slots[name] = _Slot(asyncio.get_running_loop().run_in_executor(None, self._open, name))
+            slot.opening.add_done_callback(lambda _: self._retire(name))
+        slot.users += 1
+        self._idle.pop(name, None)
+        return slot.opening.result() if slot.opening.done() else await asyncio.shield(slot.opening)
+
+    def release(self, name: str) -> None:
+        self._slots[name].users -= 1
+        self._retire(name)
+
+    def _open(self, name: str) -> LiveRun:
+        writer = RunWriter(self._settings.out, name, fsync=self._settings.fsync, stems=self._stems)
+        try:
+            writer.start(self._labels, self._settings.recorded())
+        except BaseException:
+            writer.close()
+            raise
+        return LiveRun(writer)
+
+    def _retire(self, name: str) -> None:
+        slot = self._slots.get(name)
+        if slot is None or slot.users or not slot.opening.done():
+            return
+        if slot.opening.exception():
+            del self._slots[name]
+            return
+        self._idle[name] = None
+        if len(self._idle) > MAX_IDLE_RUNS:
+            self._slots.pop(self._idle.popitem(last=False)[0]).opening.result().writer.close()
+
+    async def close(self) -> None:
+        slots, self._slots = self._slots, {}
+        for run in await asyncio.gather(*(slot.opening for slot in slots.values()), return_exceptions=True):
+            if isinstance(run, LiveRun):
+                run.writer.close()

@@ -1,0 +1,94 @@
+"""Running a proxy: as a part of a program, or alone until it is told to stop."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import socket
+from collections.abc import Callable
+
+from seamtap.proxy.background import Indexer, Log
+from seamtap.proxy.listener import Listener, bind
+from seamtap.proxy.relay import Relay
+from seamtap.proxy.runs import NamedRuns, Runs
+from seamtap.proxy.settings import Settings
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.logfile import require_writable_set
+
+
+class Proxy:
+    """A relay on a socket, with its log and index."""
+
+    def __init__(self, settings: Settings, runs: Runs, listening: socket.socket, *, log_calls: bool) -> None:
+        self.log = Log(log_calls)
+        self.indexer = Indexer(settings.out, self.log.warn_once)
+        try:
+            self._relay = Relay(settings, runs, self.log, self.indexer)
+        except SeamtapError:
+            self.indexer.close()
+            self.log.close()
+            raise
+        self.listener = Listener(self._relay.handle, listening)
+
+    async def drain(self) -> None:
+        self._relay.is_stopping = True
+        await self.listener.drain()
+
+    async def close(self) -> None:
+        """Calls still in flight are cut off, and recorded as lost with the tokens they had reported."""
+        self._relay.is_aborting = True
+        await self.listener.close()
+        self.indexer.close()
+        self.log.close(1)
+
+
+def stop_signals() -> asyncio.Queue[None]:
+    """Gets an item for each SIGINT, SIGTERM or SIGHUP."""
+    received: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup asks
+            asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, None)
+    return received
+
+
+def _allow_many_connections() -> None:
+    # Each stream takes two sockets and perhaps a file, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+async def serve(
+    settings: Settings,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8800,
+    labels: dict[str, str] | None = None,
+    log_calls: bool = True,
+    drain_seconds: float = 600,
+    ready: Callable[[str], None] = lambda url: None,
+) -> None:
+    """Record until a signal comes, then let calls in flight finish. A second signal cuts them off."""
+    _allow_many_connections()
+    with bind(host, port) as listening:
+        require_writable_set(settings.out)
+        runs = NamedRuns(settings, labels or {})
+        proxy = Proxy(settings, runs, listening, log_calls=log_calls)
+        signals = stop_signals()
+        await proxy.listener.start()
+        try:
+            proxy.indexer.touch_all()
+            gc.freeze()  # what was imported never becomes garbage, so no collection needs to visit it
+            ready(proxy.listener.url)
+            await signals.get()
+            if proxy.listener.in_flight:
+                proxy.log.warn(f"stopping after the {proxy.listener.in_flight} in flight; signal again to cut them off")
+            waits = [asyncio.create_task(proxy.drain()), asyncio.create_task(signals.get())]
+            await asyncio.wait(waits, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+            for wait in waits:
+                wait.cancel()
+        finally:
+            await proxy.close()
+            await runs.close()
