@@ -1,0 +1,1 @@
+"""Runs agents behind the proxy, and grades what they did."""

@@ -1,0 +1,143 @@
+"""Running any command behind an embedded proxy."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from seamtap.proxy.embedded import Recording, recording
+from seamtap.proxy.intercept import Interception, interception
+from seamtap.proxy.settings import Settings
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.redact import safe_command, safe_text, secrets_in
+
+_KEPT_OUTPUT = 16_000
+_OWN_VARIABLES = ("SEAMTAP_UPSTREAM_KEY", "SEAMTAP_CLIENT_KEY")
+
+
+class CannotRun(SeamtapError):
+    """The command does not exist, or cannot be executed. Exit status 127, as in a shell."""
+
+
+@dataclass
+class Recorded:
+    folder: Path
+    exit_code: int
+    verify_exit_code: int | None = None
+
+
+def agent_environment(inherited: Mapping[str, str], base_url: str) -> dict[str, str]:
+    environment = {name: value for name, value in inherited.items() if name not in _OWN_VARIABLES}
+    environment |= {
+        "OPENAI_BASE_URL": base_url,
+        "OPENAI_API_BASE": base_url,
+        "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),  # Anthropic's clients add the /v1
+    }
+    if any(name.lower() in ("http_proxy", "all_proxy") for name in inherited):
+        # Otherwise calls for the embedded proxy would go to the user's network proxy.
+        exempt = inherited.get("no_proxy") or inherited.get("NO_PROXY") or ""
+        environment["no_proxy"] = environment["NO_PROXY"] = (
+            exempt if exempt == "*" else f"{exempt},127.0.0.1".lstrip(",")
+        )
+    return environment
+
+
+def record(
+    settings: Settings,
+    command: Sequence[str],
+    *,
+    name: str | None = None,
+    labels: dict[str, str] | None = None,
+    verify: str | None = None,
+    intercept: Sequence[str] = (),
+    log_calls: bool = False,
+) -> Recorded:
+    """Run `command` as one new run. Then, if `verify` is given, run that in a shell and store its verdict."""
+    if shutil.which(command[0]) is None:
+        raise CannotRun(f"cannot run {command[0]}: it is not on PATH, or is not an executable file")
+    hosts = Interception.of(intercept) if intercept else None
+    name = name or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    hidden = [*secrets_in(os.environ), settings.upstream_key or ""]
+    config: dict[str, Any] = {"command": safe_command(command, hidden)} | (
+        {"intercept": list(intercept)} if hosts else {}
+    )
+    with recording(settings, name, labels, config) as run, _SignalRelay() as signals:
+        with run.proxy(log_calls=log_calls) as base_url, contextlib.ExitStack() as stack:
+            environment = agent_environment(os.environ, base_url)
+            if hosts:
+                environment = stack.enter_context(interception(hosts, base_url)).environment(environment)
+            try:
+                child = subprocess.Popen([word.replace("{base_url}", base_url) for word in command], env=environment)
+            except OSError as error:
+                run.end("not_started")
+                raise CannotRun(f"cannot run {command[0]}: {error.strerror}") from None
+            result = Recorded(run.writer.folder, signals.wait_for(child))
+        was_stopped = signals.interrupted and result.exit_code != 0
+        run.end("interrupted" if was_stopped else "exited", result.exit_code)
+        if verify is not None and not was_stopped:
+            result.verify_exit_code = _verify(run, verify, signals, hidden)
+    return result
+
+
+def _verify(run: Recording, command: str, signals: "_SignalRelay", hidden: list[str]) -> int | None:
+    started, signals.interrupted = time.monotonic(), False
+    environment = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
+    child = subprocess.Popen(command, shell=True, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    output = bytearray()
+
+    def echo() -> None:
+        assert child.stdout
+        with child.stdout:
+            while piece := os.read(child.stdout.fileno(), 1 << 16):
+                output[:] = (output + piece)[-2 * _KEPT_OUTPUT :]
+                with contextlib.suppress(OSError):
+                    os.write(2, piece)
+
+    reader = threading.Thread(target=echo, daemon=True)
+    reader.start()
+    exit_code = signals.wait_for(child)
+    reader.join(1)  # something it left running may hold the pipe open
+    if signals.interrupted and exit_code != 0:
+        return None  # an interrupted check is no verdict
+    details = {
+        "command": safe_text(command, hidden),
+        "exit_code": exit_code,
+        "seconds": round(time.monotonic() - started, 3),
+        "output": safe_text(output.decode(errors="replace"), hidden)[-_KEPT_OUTPUT:],
+    }
+    run.writer.grade("verify", exit_code == 0, details)
+    return exit_code
+
+
+class _SignalRelay(contextlib.ExitStack):
+    """Leaves signals to the child, so that the proxy outlives it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.interrupted = False
+        self._child: subprocess.Popen[bytes] | None = None
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    self.callback(signal.signal, number, signal.signal(number, self._handle))
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        self.interrupted = True
+        # A terminal sends Ctrl-C to the child too, and many agents take a second one as "quit now".
+        if self._child and number not in (signal.SIGINT, signal.SIGQUIT):
+            self._child.send_signal(number)
+
+    def wait_for(self, child: "subprocess.Popen[bytes]") -> int:
+        """Its exit status, as a shell reports it."""
+        self._child = child
+        status = child.wait()
+        return status if status >= 0 else 128 - status
