@@ -1,7 +1,9 @@
 """The upstream's URL."""
 
 import base64
+import ssl
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
@@ -10,6 +12,13 @@ from seamtap.recordings.errors import WrongUsage
 
 def authority(host: str, port: int | None) -> str:
     return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+
+
+def tls_context(ca: Path | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca)
+    except OSError:
+        raise WrongUsage(f"{ca} is not a readable file of PEM certificates") from None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from seamtap.proxy.listener import Listener, bind
 from seamtap.proxy.relay import Relay
 from seamtap.proxy.runs import NamedRuns, Runs
 from seamtap.proxy.settings import Settings
-from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.logfile import require_writable_set
 
 
@@ -23,12 +22,7 @@ class Proxy:
     def __init__(self, settings: Settings, runs: Runs, listening: socket.socket, *, log_calls: bool) -> None:
         self.log = Log(log_calls)
         self.indexer = Indexer(settings.out, self.log.warn_once)
-        try:
-            self._relay = Relay(settings, runs, self.log, self.indexer)
-        except SeamtapError:
-            self.indexer.close()
-            self.log.close()
-            raise
+        self._relay = Relay(settings, runs, self.log, self.indexer)
         self.listener = Listener(self._relay.handle, listening)
 
     async def drain(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from seamtap.proxy.address import Address
+from seamtap.proxy.address import Address, tls_context
 from seamtap.proxy.budgets import Budget
 from seamtap.recordings.errors import WrongUsage
 
@@ -26,6 +26,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         Address.parse(self.upstream)
+        if self.upstream_ca:
+            tls_context(self.upstream_ca)
         for key in (self.client_key, self.upstream_key):
             if key is not None and not (key.strip() == key != "" and key.isascii() and key.isprintable()):
                 raise WrongUsage("a key must be printable ASCII, not empty, with no space or line break around it")

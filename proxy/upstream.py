@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 
 import httptools
 
-from seamtap.proxy.address import Address
+from seamtap.proxy.address import Address, tls_context
 from seamtap.proxy.routing import KEY_HEADERS, Headers
 from seamtap.recordings.errors import SeamtapError
 
@@ -148,10 +148,7 @@ class Upstream:
     def __init__(self, url: str, key: str | None = None, ca: Path | None = None) -> None:
         self.address = Address.parse(url)
         self._key = key
-        try:
-            self._tls = ssl.create_default_context(cafile=ca) if self.address.tls else None
-        except OSError as error:
-            raise SeamtapError(f"{ca} is not a file of PEM certificates: {describe(error)}") from None
+        self._tls = tls_context(ca) if self.address.tls else None
 
     def _with_key(self, headers: Headers) -> Headers:
         if self._key:

@@ -1,0 +1,40 @@
+import contextlib
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import Upstream, start_proxy
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_inherited_settings(monkeypatch):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "seamtap_upstream_key", "seamtap_client_key"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def upstream(stack):
+    return stack.enter_context(Upstream())
+
+
+@pytest.fixture
+def proxied(stack, upstream, out):
+    """Starts a proxy in front of `upstream`, with any settings."""
+    return lambda **settings: stack.enter_context(start_proxy(**{"upstream": upstream.url, "out": out} | settings))
