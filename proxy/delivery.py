@@ -40,6 +40,8 @@ class Delivery:
     def __init__(self, owner: Owner, client: web.BaseRequest, run: LiveRun, exchange: Exchange) -> None:
         self._owner, self._client, self._run, self._exchange = owner, client, run, exchange
         self._response: web.StreamResponse | None = None
+        self._ready = b""  # for the client, and not yet written
+        self._failure: TooLarge | None = None
 
     async def refuse(self, refusal: Refusal, end: Ending = "refused") -> web.StreamResponse:
         """Answer in the server's place, on the record."""
@@ -78,34 +80,63 @@ class Delivery:
         exchange.begin(reply.status, reply.by_name)
         if "content-length" not in reply.by_name and not reply.is_over:
             await self._start(reply)
-        ready, deadline = b"", None
+        # Only a chunked reply can be written to the socket directly; aiohttp counts the bytes of any other.
+        is_chunked = self._response is not None and "Transfer-Encoding" in self._response.headers
+        deadline = None
         try:
             while True:
-                ready += exchange.feed(await reply.read(deadline))
+                reply.shortcut = self._pass_on if is_chunked and deadline is None else None
+                data = await reply.read(deadline)
+                reply.shortcut = None
+                if self._failure:
+                    raise self._failure
+                self._ready += exchange.feed(data)
                 if reply.is_over:
                     break
                 if exchange.is_closed and not exchange.is_recorded:
                     deadline = min(deadline or float("inf"), clock() + CLOSE_SECONDS)
                     if clock() < deadline:
                         continue
-                    ready += self._record("finished")
+                    self._ready += self._record("finished")
                     await self._sync()
                 if not exchange.is_holding:
                     deadline = None
                 elif deadline is None:
                     deadline = clock() + HOLD_SECONDS
                 elif clock() >= deadline:
-                    ready, deadline = ready + exchange.release(), None
-                if ready:
+                    self._ready += exchange.release()
+                    deadline = None
+                if self._ready:
+                    ready, self._ready = self._ready, b""
                     await (self._response or await self._start(reply)).write(ready)
-                    ready = b""
             end: Ending = "server_dropped" if reply.failure else "finished"
             cause = reply.failure and f"the upstream broke off its reply: {reply.failure}"
         except TooLarge as error:
             end, cause = "too_large", f"the reply was cut off: {error} (--max-body-mb)"
-        ready += exchange.flush() if exchange.is_recorded else self._record(end, cause)
+        self._ready += exchange.flush() if exchange.is_recorded else self._record(end, cause)
         await self._sync()
-        await self._finish(reply, ready, whole=end == "finished")
+        await self._finish(reply, self._ready, whole=end == "finished")
+
+    def _pass_on(self, data: bytes) -> bool:
+        """The usual chunk of a stream, relayed without waking `_pump`. False when `_pump` has to take over."""
+        exchange, socket = self._exchange, self._client.transport
+        try:
+            ready = exchange.feed(data)
+        except TooLarge as error:
+            self._failure = error
+            return False
+        if (
+            exchange.is_closed
+            or exchange.is_holding
+            or not socket
+            or socket.is_closing()
+            or socket.get_write_buffer_size()
+        ):
+            self._ready += ready
+            return False
+        if ready:
+            socket.write(b"%x\r\n%b\r\n" % (len(ready), ready))
+        return True
 
     async def _start(self, reply: Reply) -> web.StreamResponse:
         self._response = web.StreamResponse(status=reply.status, headers=self._headers(reply))

@@ -49,6 +49,8 @@ class Exchange:
         """Take bytes from the server. Returns those that are ready for the client."""
         if self._body.size + len(data) > self._limit:
             raise TooLarge(f"the body is over {self._limit:,} bytes")
+        if not data:
+            return b""
         self._body.add(data)
         events = self.meter.feed(data)
         self._last_byte = self._clock()
@@ -66,6 +68,8 @@ class Exchange:
         return self._deliver(events) + self.release() if self._by_event else b""
 
     def _deliver(self, events: list[ServerEvent]) -> bytes:
+        if len(events) == 1:
+            return self._remover.feed(events[0]) if self._remover else events[0].raw
         return b"".join(map(self._remover.feed, events) if self._remover else [event.raw for event in events])
 
     def record(self, end: Ending, cause: str | None = None, limit: Limit | None = None) -> Response:

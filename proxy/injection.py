@@ -1,17 +1,19 @@
 """The proxy's one default edit: make a stream report its usage, and take just that out again on the way back."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from seamtap.recordings import jsonspans
 from seamtap.recordings.jsonspans import Member, member_value
-from seamtap.recordings.jsonvalues import as_object, as_objects
+from seamtap.recordings.jsonvalues import as_object
 from seamtap.recordings.sse import ServerEvent
 
 INCLUDE = "include_usage"
 CONTINUOUS = "continuous_usage_stats"
 # Sent on a choice's last chunk, unless a usage chunk follows to carry them.
 _MOVED_FIELDS = ("system_fingerprint", "timings")
+_LAST_MEMBER = re.compile(rb',"usage":(?:null|\{[^{}\n]*(?:\{[^{}\n]*\}[^{}\n]*)?\})\}\n\n')
 
 
 class Edit(NamedTuple):
@@ -58,7 +60,7 @@ class UsageRemover:
                     self._held = [_with_moved_fields(held, event) for held in self._held]
                     return self.release()
             elif self._continuous if chunk["usage"] else self._include:  # OpenAI adds a null to every other chunk
-                event = _with_data(event, jsonspans.without_member(event.data, "usage"))
+                event = _without_usage(event)
         if self._held and not chunk.get("choices") and event.data:
             return self.release() + event.raw  # [DONE] or an error: no usage chunk will come
         if self._held or (self._include and _ends_a_choice(event)):
@@ -72,11 +74,23 @@ class UsageRemover:
 
 
 def _ends_a_choice(event: ServerEvent) -> bool:
-    return any(choice.get("finish_reason") for choice in as_objects(event.payload.get("choices")))
+    choices = event.payload.get("choices")
+    for choice in choices if type(choices) is list else ():
+        if type(choice) is dict and choice.get("finish_reason"):
+            return True
+    return False
 
 
 def _with_data(event: ServerEvent, data: bytes) -> ServerEvent:
     return ServerEvent(event.raw.replace(event.data, data, 1), event.name, data, event.payload)
+
+
+def _without_usage(event: ServerEvent) -> ServerEvent:
+    raw = event.raw
+    start = raw.rfind(b',"usage":')
+    if start > 0 and _LAST_MEMBER.fullmatch(raw, start):  # where vLLM puts it, so nothing needs parsing again
+        return ServerEvent(raw[:start] + b"}\n\n", event.name, event.data[: start - len(raw) + 2] + b"}", event.payload)
+    return _with_data(event, jsonspans.without_member(event.data, "usage"))
 
 
 def _with_moved_fields(event: ServerEvent, usage_chunk: ServerEvent) -> ServerEvent:

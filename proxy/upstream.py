@@ -8,6 +8,7 @@ because it discards the bytes it has buffered when a connection breaks, and thos
 import asyncio
 import os
 import ssl
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -49,6 +50,8 @@ class Reply(asyncio.Protocol):
         self.by_name: dict[str, str] = {}
         self.is_over = False  # no more bytes will arrive
         self.failure: str | None = None
+        # While set, it gets the body's bytes straight from the socket, and returns whether the reader may sleep on.
+        self.shortcut: Callable[[bytes], bool] | None = None
         self._method = method
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -105,8 +108,15 @@ class Reply(asyncio.Protocol):
             self._head_size += len(data)
             if self._head_size > _MAX_HEAD:
                 self._end("its headers are too large")
-        elif self._buffered > _MAX_BUFFERED:
-            self._transport.pause_reading()
+        elif self._chunks and not self.is_over:
+            if self.shortcut:
+                data, self._chunks, self._buffered = b"".join(self._chunks), [], 0
+                if self.shortcut(data):
+                    return
+                self.shortcut = None
+            elif self._buffered > _MAX_BUFFERED:
+                self._transport.pause_reading()
+            self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
         ends_by_closing = self.status and not {"content-length", "transfer-encoding"} & self.by_name.keys()
@@ -135,7 +145,6 @@ class Reply(asyncio.Protocol):
         if not self.is_over:
             self._chunks.append(data)
             self._buffered += len(data)
-            self._wake()
 
     def on_message_complete(self) -> None:
         if self.status:

@@ -89,6 +89,7 @@ def _refresh(root: Path, runs: Iterable[str] | None) -> list[str]:
     if not path.exists():
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600))
     with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as db:
+        db.execute("PRAGMA page_size = 1024")  # rows are short, and a set of one run stays small
         db.execute("PRAGMA synchronous = OFF")  # it can always be rebuilt
         db.execute("BEGIN IMMEDIATE")
         if _create_if_new(db) or runs is None:

@@ -10,7 +10,7 @@ REDACTED = "REDACTED"
 
 # Lists of what is safe, because a gateway can ask for its key under any name.
 _SAFE_HEADER = re.compile(
-    r"content-(type|encoding)|user-agent|server|retry-after|anthropic-(version|beta)"
+    r"content-(type|encoding)|user-agent|retry-after|anthropic-(version|beta)"
     r"|x-(should-retry|stainless-retry-count|openai-subagent|codex-turn-metadata|vllm-priority)"
     r"|(.*[-_])?(session|thread|agent|request|conversation)[-_]id"
 )

@@ -1,7 +1,8 @@
 """Server-sent events: bytes in, whole events out, each with the exact bytes it came as."""
 
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from seamtap.recordings.jsonvalues import Json, as_object, parse
 
@@ -9,7 +10,7 @@ from seamtap.recordings.jsonvalues import Json, as_object, parse
 _BLANK_LINE = re.compile(rb"(?:\r\n|\n|\r(?!\n))(?:\r\n|\n|\r(?=[^\n]))")
 
 
-class ServerEvent(NamedTuple):
+class ServerEvent(Struct, gc=False):
     raw: bytes
     name: bytes
     data: bytes
@@ -17,6 +18,11 @@ class ServerEvent(NamedTuple):
 
 
 def read_event(raw: bytes) -> ServerEvent:
+    if (
+        raw.startswith(b"data: {") and raw.endswith(b"\n\n") and raw.count(b"\n") == 2 and b"\r" not in raw
+    ):  # nearly every event
+        data = raw[6:].rstrip()
+        return ServerEvent(raw, b"", data, parse(data) or {})
     name, lines = b"", []
     for line in raw.removeprefix(b"\xef\xbb\xbf").splitlines():
         if line.startswith(b"data:"):

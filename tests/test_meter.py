@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 import zlib
 
 import brotlicffi
@@ -241,3 +242,12 @@ def test_no_shape_of_reply_breaks_the_relay_or_the_record(payloads, api, streame
     delivered, record = relay(pieces, api, headers=SSE if streamed else {})
     assert delivered == b"".join(pieces)
     assert msgspec.json.decode(msgspec.json.encode(record), type=type(record)) == record
+
+
+@pytest.mark.parametrize("capture", STREAMS, ids=lambda capture: capture["case"])
+def test_the_quick_paths_give_what_the_general_ones_do(capture, monkeypatch):
+    edits = ["include_usage", "continuous_usage_stats"]
+    quick = relay_capture(capture, edits)
+    monkeypatch.setattr("seamtap.recordings.dialects.chat.Chat._read_plain_text", lambda self, chunk: False)
+    monkeypatch.setattr("seamtap.proxy.injection._LAST_MEMBER", re.compile(b"never"))
+    assert relay_capture(capture, edits) == quick

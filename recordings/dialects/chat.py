@@ -54,6 +54,8 @@ class Chat(Dialect):
 
     def read_event(self, event: ServerEvent) -> None:
         chunk = event.payload
+        if self._read_plain_text(chunk):
+            return
         choices = as_objects(chunk.get("choices"))
         if not choices or "error" in chunk:
             super().read_event(event)
@@ -70,6 +72,24 @@ class Chat(Dialect):
                 self._total = None
             else:
                 self._total = usage
+
+    def _read_plain_text(self, chunk: Json) -> bool:
+        """A quicker way through nearly every chunk: one that adds some text to the choice in progress."""
+        try:
+            (choice,) = chunk["choices"]
+            ((kind, text),) = choice["delta"].items()
+            if kind != "content" or choice["index"] != self._last_choice or choice.get("finish_reason"):
+                return False
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return False
+        if not (text and type(text) is str and self.model) or "error" in chunk:
+            return False
+        self._drafts[self._last_choice].text.append(text)
+        usage = chunk.get("usage")
+        self.has_output, self._usage_is_current = True, bool(usage) and type(usage) is dict
+        if self._usage_is_current:
+            self._by_choice[self._last_choice], self._total = chunk["usage"], None
+        return True
 
     def _read_choice(self, index: int, choice: Json, message: Json) -> None:
         draft = self._drafts[index]

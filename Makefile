@@ -1,0 +1,70 @@
+# Each target sets up the environment it needs, under .venv*.
+PYTHON ?= $(shell python3.11 -c "" 2>/dev/null && echo python3.11 || echo python3)
+BIN := $(CURDIR)/.venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: install demo test lint test-real test-agents bench bench-proxy clean
+
+install: .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/seamtap demo
+
+test: .venv/.test .venv-mitm/.installed
+	PATH="$(BIN):$$PATH:$(CURDIR)/.venv-mitm/bin" $(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Needs a running vLLM or llama.cpp that nobody else is using: make test-real UPSTREAM=http://127.0.0.1:8000
+test-real: .venv/.test .venv-mini/.installed
+	@test -n "$(UPSTREAM)" || { echo "Name the server: make test-real UPSTREAM=http://127.0.0.1:8000"; exit 2; }
+	UPSTREAM="$(UPSTREAM)" $(BIN)/python -m pytest -s tests/real/test_server.py $(ARGS)
+
+# Real agents against a scripted server, in a network namespace that has only loopback. Needs Linux, ip and npm.
+test-agents: .venv/.test .venv-mini/.installed .venv-opencode/.installed
+	unshare --map-root-user --net sh -c 'ip link set lo up && "$$0" -m pytest -s tests/real/test_agents.py $(ARGS)' "$(BIN)/python"
+
+bench: bench-proxy
+
+# The baseline is mitmproxy 12, which needs Python 3.12 or later. MITMDUMP names one that is already installed.
+MITMDUMP ?= .venv-mitm12/bin/mitmdump
+bench-proxy: .venv/.installed $(MITMDUMP)
+	$(BIN)/python -m benchmarks.proxy_cost $(MITMDUMP); cost=$$?; $(BIN)/python -m benchmarks.proxy_stress && exit $$cost
+
+clean:
+	rm -rf .venv* build dist *.egg-info
+
+.venv/.installed: setup.cfg
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "seamtap needs Python 3.11 or later: make PYTHON=/path/to/python")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) --editable .
+	@touch $@
+
+.venv/.test .venv/.lint: .venv/.%: .venv/.installed
+	$(BIN)/python $(PIP) --editable '.[$*]'
+	@touch $@
+
+# mitmproxy pins its dependencies tightly, and some pins rule out the official API clients that the tests use.
+.venv-mitm/.installed:
+	$(PYTHON) -m venv .venv-mitm
+	.venv-mitm/bin/python $(PIP) 'mitmproxy>=11'
+	@touch $@
+
+.venv-mitm12/bin/mitmdump:
+	@for python in python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python); do \
+	  $$python -m venv .venv-mitm12 2>/dev/null && exit 0; done; \
+	echo "No Python 3.12 or later was found. Install mitmproxy 12, then: make bench MITMDUMP=/path/to/mitmdump"; exit 2
+	.venv-mitm12/bin/python $(PIP) 'mitmproxy==12.*'
+
+.venv-mini/.installed:
+	$(PYTHON) -m venv .venv-mini
+	.venv-mini/bin/python $(PIP) 'mini-swe-agent==2.*'
+	@touch $@
+
+.venv-opencode/.installed:
+	npm install --silent --prefix .venv-opencode opencode-ai@1
+	@touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks, on loopback only. Run them with `make bench`."""
