@@ -42,7 +42,7 @@ def test_the_query_recipes_work_on_a_torn_file(out, monkeypatch, tool):
     subprocess.run(["seamtap", "index", "runs"], check=True)
     (recipe,) = [line for line in blocks("docs/format.md", "sh")[0].splitlines() if line.startswith(tool)]
     if tool == "duckdb":
-        assert duckdb.sql(recipe.split('"')[1]).fetchone()[1] == 1234
+        assert duckdb.sql(recipe.split('"')[1]).fetchall()[0][1] == 1234
     elif not shutil.which(tool):
         pytest.skip(f"{tool} is not installed")
     else:
