@@ -22,7 +22,7 @@ def transcript(run: Run, *, only: int | None = None, full: bool = False) -> Iter
     for call in run.calls if only is None else [run.call(only)]:
         yield ""
         yield one_line(_heading(call))
-        digest = call.request.body.sha256 if call.request.body else ""
+        digest = call.request.body.sha256 + call.request.path if call.request.body else ""
         if call.request.api != "other" and digest and first_sent.setdefault(digest, call.number) != call.number:
             yield f"(the same request as call {first_sent[digest]})"
         elif call.request.api != "other":
@@ -73,7 +73,8 @@ def _marks(text: str, calls: list[ToolCall]) -> set[str]:
 
 def _heading(call: Call) -> str:
     request, response = call.request, call.response
-    words = [f"call {call.number}", f"{request.method} {request.path}" if request.api == "other" else request.api]
+    has_odd_path = request.api == "other" or (response is not None and response.status in (404, 405))
+    words = [f"call {call.number}", f"{request.method} {request.path}" if has_odd_path else request.api]
     words += [request.model or "", str(response.status or "") if response else "", call.outcome]
     if response and response.usage != "unknown":
         counts = [

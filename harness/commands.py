@@ -50,13 +50,17 @@ def record(
     failed = [call.response for call in run.calls if call.response and (call.response.cause or call.response.error)]
     if failed:
         last = failed[-1].cause or failed[-1].error or ""
-        say(f"seamtap: {counted(len(failed), 'call')} failed; the last: {last[:300]}")
-    if not run.calls:
+        say(f"seamtap: {counted(len(failed), 'call')} got an error; the last: {last[:300]}")
+    if not run.calls and intercept:
+        warn("no call reached the proxy. Check the host's name, and that the agent honours HTTPS_PROXY.")
+    elif not run.calls:
         warn("no call reached the proxy. If the agent ignores OPENAI_BASE_URL, pass it {base_url}, or use --intercept.")
+    if result.verify_was_interrupted:
+        warn("the --verify command was interrupted, so the run is ungraded")
     if result.verify_exit_code in (126, 127):
         warn("the shell could not run the --verify command, so the run is graded as not resolved")
     say(f"seamtap: read it with: seamtap show {shlex.quote(str(result.folder))}")
-    raise SystemExit(result.exit_code)
+    raise SystemExit(130 if result.verify_was_interrupted else result.exit_code)
 
 
 @click.command()

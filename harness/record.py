@@ -33,6 +33,7 @@ class Recorded:
     folder: Path
     exit_code: int
     verify_exit_code: int | None = None
+    verify_was_interrupted: bool = False
 
 
 def agent_environment(inherited: Mapping[str, str], base_url: str) -> dict[str, str]:
@@ -85,6 +86,7 @@ def record(
         run.end("interrupted" if was_stopped else "exited", result.exit_code)
         if verify is not None and not was_stopped:
             result.verify_exit_code = _verify(run, verify, signals, hidden)
+            result.verify_was_interrupted = result.verify_exit_code is None
     return result
 
 

@@ -74,7 +74,7 @@ class Doctor:
             yield Finding("server", "failed", str(error), "start it, or correct --upstream")
             return
         stated = as_text(as_object(parse(version.body)).get("version"))
-        name = f"version {stated}" if stated else f"{listing.headers.get('server', 'it')} states no version"
+        name = f"version {stated}" if stated else "no version stated, so perhaps not vLLM, whose flags the fixes name"
         yield Finding("server", "ok", f"{self._upstream.address.url}, {name}")
         if listing.status in (401, 403):
             yield Finding(

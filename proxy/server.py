@@ -14,6 +14,7 @@ from seamtap.proxy.relay import Relay
 from seamtap.proxy.runs import NamedRuns, Runs
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.logfile import require_writable_set
+from seamtap.recordings.terminal import counted
 
 
 class Proxy:
@@ -78,7 +79,7 @@ async def serve(
             ready(proxy.listener.url)
             await signals.get()
             if proxy.listener.in_flight:
-                proxy.log.warn(f"stopping after the {proxy.listener.in_flight} in flight; signal again to cut them off")
+                proxy.log.warn(f"stopping after {counted(proxy.listener.in_flight, 'call')} in flight; signal again to stop now")
             waits = [asyncio.create_task(proxy.drain()), asyncio.create_task(signals.get())]
             await asyncio.wait(waits, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
             for wait in waits:

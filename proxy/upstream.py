@@ -36,6 +36,8 @@ class UpstreamFailed(SeamtapError):
 def describe(error: BaseException) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({error.verify_message}); name its CA with --upstream-ca"
+    if isinstance(error, ssl.SSLError) and "WRONG_VERSION" in str(error):
+        return "it does not speak TLS; try http://"
     if isinstance(error, OSError) and not isinstance(error, ssl.SSLError) and (error.errno or 0) > 0:
         return os.strerror(error.errno or 0)
     return str(error) or "timed out"
