@@ -64,3 +64,9 @@ def by_task(runs: Iterable[Summary]) -> dict[str, list[Summary]]:
         task = run.label("task")
         tasks[f"run:{run.name}" if task is None else task].append(run)
     return dict(sorted(tasks.items()))
+
+
+def outcomes(runs: Iterable[Summary]) -> dict[str, tuple[int, int]]:
+    """For each task with a graded run: how many are resolved, and how many graded."""
+    graded = by_task(run for run in runs if run.resolved is not None)
+    return {task: (sum(run.resolved is True for run in each), len(each)) for task, each in graded.items()}

@@ -11,8 +11,16 @@ from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import one_line, printable
 
 FORMATS = ("table", "json", "jsonl", "csv", "markdown")
-_LOWER_BOUNDS = ("prompt_tokens", "completion_tokens", "tokens", "mean_tokens", "tokens_per_resolved", "cost")
-_SHARES = re.compile(r"(.*_)?(rate|share|difference|interval|detectable|gap|spread)")
+_LOWER_BOUNDS = (
+    "prompt_tokens",
+    "completion_tokens",
+    "tokens",
+    "mean_tokens",
+    "tokens_per_resolved",
+    "cost",
+    "cost_per_resolved",
+)
+_SHARES = re.compile(r"(.*_)?(rate|share|difference|interval|detectable|gap|spread|k)")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~!$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 _MAX_CELL = 60
 
@@ -101,7 +109,7 @@ def _markdown(heads: list[str], cells: list[list[str]], numeric: list[bool]) -> 
 
 def _table(heads: list[str], cells: list[list[str]], numeric: list[bool]) -> str:
     lines = [[one_line(cell) for cell in line] for line in [heads, *cells]]
-    if heads[-1:] == ["error"]:
+    if heads[-1] in ("error", "action"):
         for line in lines:
             line[-1] = line[-1] if len(line[-1]) <= _MAX_CELL else line[-1][: _MAX_CELL - 3] + "..."
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

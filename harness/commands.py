@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from seamtap.analyze import commands as reading
+from seamtap.analyze.commands import analysing, auditing
 from seamtap.analyze.transcript import closing_line
 from seamtap.proxy import options
 from seamtap.proxy.settings import Settings
@@ -18,6 +18,7 @@ from seamtap.recordings.terminal import counted, say, warn
 @options.proxy_options
 @click.option("--run", "name", metavar="NAME", help="A new run's name. Default: the date and time.")
 @click.option("--verify", metavar="CMD", help="A shell command to run afterwards. Exit status 0 means resolved.")
+@click.option("--patch", is_flag=True, help="Store what the command changes in this git repository.")
 @click.option("--log-calls", is_flag=True, help="Log a line for each call, amid the command's own output.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def record(
@@ -26,6 +27,7 @@ def record(
     intercept: tuple[str, ...],
     name: str | None,
     verify: str | None,
+    patch: bool,
     log_calls: bool,
     command: tuple[str, ...],
 ) -> None:
@@ -40,7 +42,14 @@ def record(
         raise click.UsageError("--verify is empty, and an empty command would pass every run")
     try:
         result = record(
-            settings, command, name=name, labels=labels, verify=verify, intercept=intercept, log_calls=log_calls
+            settings,
+            command,
+            name=name,
+            labels=labels,
+            verify=verify,
+            intercept=intercept,
+            log_calls=log_calls,
+            patch=patch,
         )
     except CannotRun as error:
         say(f"Error: {error}")
@@ -84,11 +93,11 @@ def demo(context: click.Context, out: Path | None) -> None:
     place = shlex.quote(str(out))
     click.echo(f"Recorded {counted(len(names), 'run')} of a small agent through the proxy.")
     click.echo(f"\n$ seamtap analyze {place} --by harness")
-    context.invoke(reading.analyze, folder=out, by=["harness"], where={}, form="table")
+    context.invoke(analysing.analyze, folder=out, by=["harness"], thresholds=None, where={})
     click.echo(f"\n$ seamtap publish {place}")
-    context.invoke(reading.publish, folder=out, by=[])
+    context.invoke(auditing.publish, folder=out, by=[])
     click.echo(f"\n$ seamtap check {place}")
-    context.invoke(reading.check, folder=out)
+    context.invoke(auditing.check, folder=out)
     click.echo(f"\nRead a run with: seamtap show {place}/{names[-1]}")
 
 

@@ -14,10 +14,13 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from seamtap.harness.snapshot import Snapshot
 from seamtap.proxy.embedded import Recording, recording
 from seamtap.proxy.intercept import Interception, interception
 from seamtap.proxy.settings import Settings
+from seamtap.recordings.blobs import pack
 from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.records import Patch
 from seamtap.recordings.redact import safe_command, safe_text, secrets_in
 
 _KEPT_OUTPUT = 16_000
@@ -61,6 +64,7 @@ def record(
     verify: str | None = None,
     intercept: Sequence[str] = (),
     log_calls: bool = False,
+    patch: bool = False,
 ) -> Recorded:
     """Run `command` as one new run. Then, if `verify` is given, run that in a shell and store its verdict."""
     if shutil.which(command[0]) is None:
@@ -71,7 +75,11 @@ def record(
     config: dict[str, Any] = {"command": safe_command(command, hidden)} | (
         {"intercept": list(intercept)} if hosts else {}
     )
-    with recording(settings, name, labels, config) as run, _SignalRelay() as signals:
+    with (
+        Snapshot(Path.cwd(), ignore=settings.out) if patch else contextlib.nullcontext() as snapshot,
+        recording(settings, name, labels, config) as run,
+        _SignalRelay() as signals,
+    ):
         with run.proxy(log_calls=log_calls) as base_url, contextlib.ExitStack() as stack:
             environment = agent_environment(os.environ, base_url)
             if hosts:
@@ -84,6 +92,8 @@ def record(
             result = Recorded(run.writer.folder, signals.wait_for(child))
         was_stopped = signals.interrupted and result.exit_code != 0
         run.end("interrupted" if was_stopped else "exited", result.exit_code)
+        if snapshot:
+            run.writer.note(Patch(pack(snapshot.diff(), 1 << 20)))
         if verify is not None and not was_stopped:
             result.verify_exit_code = _verify(run, verify, signals, hidden)
             result.verify_was_interrupted = result.verify_exit_code is None

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from seamtap.analyze import options as row_options
+from seamtap.analyze.commands import options as row_options
 from seamtap.analyze.tables import render
 from seamtap.proxy import options
 from seamtap.proxy.settings import Settings

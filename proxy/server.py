@@ -79,7 +79,9 @@ async def serve(
             ready(proxy.listener.url)
             await signals.get()
             if proxy.listener.in_flight:
-                proxy.log.warn(f"stopping after {counted(proxy.listener.in_flight, 'call')} in flight; signal again to stop now")
+                proxy.log.warn(
+                    f"stopping after {counted(proxy.listener.in_flight, 'call')} in flight; signal again to stop now"
+                )
             waits = [asyncio.create_task(proxy.drain()), asyncio.create_task(signals.get())]
             await asyncio.wait(waits, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
             for wait in waits:

@@ -1,5 +1,6 @@
 """Reading recordings. Every read verifies the hash chains."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,10 +27,12 @@ from seamtap.recordings.records import (
     Header,
     Late,
     Outcome,
+    Patch,
     Record,
     Request,
     Response,
     Start,
+    Stated,
     Torn,
 )
 from seamtap.recordings.tally import Tally
@@ -94,6 +97,8 @@ class Run:
     starts: list[Start] = field(default_factory=list)
     end: End | None = None
     events: list[Event] = field(default_factory=list)
+    stated: Stated | None = None
+    diff: Blob | None = field(default=None, repr=False)
     grades: list[Grade] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -104,7 +109,8 @@ class Run:
     @property
     def evidence(self) -> Evidence:
         """How its calls are known: observed by the proxy, or imported."""
-        return self.headers[names.WIRE].evidence if names.WIRE in self.headers else "observed"
+        first = next(iter(self.headers.values()), None)
+        return "imported" if first and first.evidence == "imported" else "observed"
 
     @property
     def labels(self) -> dict[str, str]:
@@ -119,10 +125,20 @@ class Run:
         """The latest verdict; None when ungraded."""
         return next((grade.resolved for grade in reversed(self.grades) if grade.resolved is not None), None)
 
+    @property
+    def patch(self) -> str | None:
+        """What the run changed, if that was stored."""
+        return None if self.diff is None else unpack(self.diff).decode(errors="replace")
+
     def call(self, number: int) -> Call:
         if not 1 <= number <= len(self.calls):
             raise SeamtapError(f"run {self.name} has no call {number}: it has {len(self.calls)}, numbered from 1")
         return self.calls[number - 1]
+
+
+def case_id(run: Run) -> str:
+    """A name for the run that tells a reviewer nothing about it."""
+    return "case-" + hashlib.sha256(f"case {run.id}".encode()).hexdigest()[:10]
 
 
 def evidence_files(folder: Path) -> list[Path]:
@@ -185,6 +201,10 @@ def _add_statement(run: Run, record: Record) -> None:
         run.end = record
     elif isinstance(record, Event):
         run.events.append(record)
+    elif isinstance(record, Stated):
+        run.stated = record
+    elif isinstance(record, Patch):
+        run.diff = record.diff
     elif isinstance(record, Grade):
         run.grades.append(record)
 

@@ -7,12 +7,16 @@ from msgspec import Meta, Struct
 
 FORMAT = 1
 MAX_BODY_BYTES = 256 << 20  # what the format can hold; the proxy's own cap is at most this
+CLOSING_MESSAGES = "closing_messages"  # the event that keeps what followed an imported run's last call
 
 Api = Literal["chat", "completions", "responses", "messages", "embeddings", "other"]
 Outcome = Literal["complete", "client_aborted", "upstream_error", "refused", "lost"]
 UsageState = Literal["final", "partial", "unknown"]
 Ending = Literal["finished", "client_left", "server_dropped", "no_response", "too_large", "refused", "proxy_stopped"]
 Evidence = Literal["observed", "claimed", "graded", "imported"]
+Failure = Literal[
+    "exchange_breakdown", "loop_or_budget", "mislocalization", "insufficient_validation", "wrong_fix", "undetermined"
+]
 FileKind = Literal["wire", "run", "grade"]
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 Time = Annotated[datetime, Meta(tz=True)]
@@ -99,6 +103,7 @@ class Request(Line, tag="request"):
     edits: list[str] = []
     forwarded: Body | None = None
     pool: list[Blob] = []
+    stands_for: Count = 1  # an imported step may sum up several calls
 
 
 class Response(Line, tag="response"):
@@ -151,12 +156,41 @@ class Event(Line, tag="event"):
     data: dict[str, Any] = {}
 
 
+class Stated(Line, tag="stated"):
+    """The totals that an imported file gives for itself. They are never added to those summed from its calls."""
+
+    source: str
+    calls: Count | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    cached_tokens: Count | None = None
+    tokens: Count | None = None  # prompt plus completion, where only that is given
+    cost: float | None = None
+    estimated: bool = False  # its token counts are not a server's
+    missing: list[str] = []  # files that it refers to, and that were not there
+
+
+class Patch(Line, tag="patch"):
+    """What the run changed, as a git diff."""
+
+    diff: Blob
+
+
+class Review(Struct, omit_defaults=True):
+    reviewer: str
+    failure: Failure
+    settled: bool = False
+    note: str = ""
+
+
 class Grade(Line, tag="grade"):
     time: Time
     grader: str
     resolved: bool | None
     wire: str | None = None  # the chain value that wire.jsonl had reached
     details: dict[str, Any] = {}
+    reference_files: list[str] = []
+    review: Review | None = None
 
 
-Record = Header | Torn | Request | Response | Late | Start | End | Event | Grade
+Record = Header | Torn | Request | Response | Late | Start | End | Event | Stated | Patch | Grade

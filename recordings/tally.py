@@ -21,7 +21,7 @@ class Tally(Struct):
 
     def add(self, record: Record) -> None:
         if isinstance(record, Request) and record.api != "other":
-            self.calls += 1
+            self.calls += record.stands_for
             self.unmetered_calls += 1
             self.unanswered.add(record.call)
         elif isinstance(record, Response) and record.call in self.unanswered:

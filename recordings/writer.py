@@ -4,10 +4,25 @@ import uuid
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from seamtap.recordings import names
 from seamtap.recordings.logfile import LogFile, make_private_folder, sync_folder
 from seamtap.recordings.pool import Pool, StemCache
-from seamtap.recordings.records import End, Event, Evidence, Grade, Late, Record, Request, Response, Start, now
+from seamtap.recordings.records import (
+    End,
+    Event,
+    Evidence,
+    Grade,
+    Late,
+    Patch,
+    Record,
+    Request,
+    Response,
+    Start,
+    Stated,
+    now,
+)
 from seamtap.recordings.tally import Tally
 
 
@@ -22,6 +37,7 @@ class RunWriter:
         evidence: Evidence = "observed",
         fsync: bool = False,
         stems: StemCache | None = None,
+        run_id: str | None = None,
     ) -> None:
         self.name = names.require_run_name(name)
         self.folder = root / name
@@ -31,7 +47,7 @@ class RunWriter:
         self._evidence, self._fsync = evidence, fsync
         make_private_folder(root)
         make_private_folder(self.folder)
-        self._wire = LogFile(self.folder / names.WIRE, "wire", uuid.uuid4().hex, evidence, self._restore)
+        self._wire = LogFile(self.folder / names.WIRE, "wire", run_id or uuid.uuid4().hex, evidence, self._restore)
 
     def _restore(self, record: Record) -> None:
         self.tally.add(record)
@@ -47,16 +63,20 @@ class RunWriter:
             if last is None or (last.labels, last.config) != (labels, config):
                 self._store(log, Start(now(), labels, config))
 
-    def note(self, record: End | Event) -> None:
+    def note(self, *records: End | Event | Stated | Patch) -> None:
         with self._run_log([]) as log:
-            self._store(log, record)
+            for record in records:
+                self._store(log, record)
 
-    def grade(self, grader: str, resolved: bool | None, details: dict[str, Any], evidence: Evidence = "graded") -> None:
+    def grade(self, grader: str, resolved: bool | None, details: dict[str, Any] | None = None) -> None:
+        self.attest(Grade(now(), grader, resolved, details=details or {}))
+
+    def attest(self, grade: Grade, evidence: Evidence = "graded") -> None:
         """Add a grade file. An earlier grade stays, and the later one counts."""
         taken = [int(path.stem[6:]) for path in self.folder.glob(names.GRADES) if path.stem[6:].isdecimal()]
         path = self.folder / f"grade-{max(taken, default=0) + 1:04d}.jsonl"
         with LogFile(path, "grade", self._wire.run_id, evidence) as log:
-            self._store(log, Grade(now(), grader, resolved, self._wire.chain, details))
+            self._store(log, replace(grade, wire=self._wire.chain))
 
     def _run_log(self, earlier: list[Record]) -> LogFile:
         evidence: Evidence = "imported" if self._evidence == "imported" else "claimed"

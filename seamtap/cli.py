@@ -8,6 +8,7 @@ from seamtap import __version__
 from seamtap.analyze import commands as analyze
 from seamtap.harness import commands as harness
 from seamtap.proxy import commands as proxy
+from seamtap.recordings import commands as recordings
 from seamtap.recordings.errors import SeamtapError, WrongUsage
 from seamtap.recordings.terminal import printable
 
@@ -33,7 +34,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[*harness.COMMANDS, *proxy.COMMANDS, *analyze.COMMANDS],
+    commands=[*harness.COMMANDS, *proxy.COMMANDS, *analyze.COMMANDS, *recordings.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(__version__, prog_name="seamtap")

@@ -132,7 +132,9 @@ def test_secrets_in_a_command_line_are_hidden(word, stored):
 
 
 def test_an_interrupted_check_is_no_verdict_and_no_success(command, out):
-    with subprocess.Popen(command("", "--verify", "echo ready; exec sleep 60"), stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command("", "--verify", "echo ready; exec sleep 60"), stderr=subprocess.PIPE, text=True
+    ) as process:
         process.stderr.readline()
         process.terminate()
         assert ("--verify command was interrupted" in process.stderr.read(), process.wait(PATIENCE)) == (True, 130)

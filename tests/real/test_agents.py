@@ -5,7 +5,7 @@ import pytest
 from seamtap.harness.standin import stand_in, tool_call
 from seamtap.recordings import read_run
 from tests.real.agents import mini, opencode, record
-from tests.support import spawn
+from tests.support import rows, seamtap, spawn
 
 FIX = ["cat calc.py", "sed -i 's/a - b/a + b/' calc.py", "cat calc.py", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
 VERIFY = ("--verify", "grep -q 'a + b' calc.py")
@@ -49,3 +49,19 @@ def test_mini_swe_agent_replays_to_the_same_end_with_the_server_off(tmp_path):
     assert [(call.request_body(), call.response_body()) for call in again.calls] == [
         (call.request_body(), call.response_body()) for call in first.calls
     ]
+
+
+def test_mini_swe_agents_own_trajectory_imports_with_the_figures_that_the_proxy_saw(tmp_path):
+    def policy(request):
+        if turn(request) == 1 and request["messages"][-1]["role"] == "tool":
+            return {"role": "assistant", "content": "I forgot to call a tool."}
+        return tool_call(request, "bash", command=FIX[turn(request)])
+
+    plant_bug(tmp_path)
+    with stand_in(policy) as upstream:
+        record(upstream, tmp_path, "run", [*mini("m", "Fix add()."), "-o", tmp_path / "run.traj.json"])
+    seamtap("import", "mini-swe-agent", tmp_path / "run.traj.json", "--out", tmp_path / "imported")
+    keys = ("calls", "prompt_tokens", "completion_tokens", "steps", "rejected_steps", "ended", "disagreements")
+    ((seen,), (imported,)) = rows("runs", tmp_path / "runs"), rows("runs", tmp_path / "imported")
+    assert [imported[key] for key in keys] == [seen[key] for key in keys]
+    assert (seen["calls"], seen["rejected_steps"], seen["ended"]) == (5, 1, "finished")

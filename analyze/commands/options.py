@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.tables import FORMATS
 from seamtap.recordings.terminal import pairs
 
@@ -28,3 +29,12 @@ by = click.option(
     callback=lambda _, __, values: label_list(values),
     help="A row for each combination of these labels.",
 )
+stall = click.option(
+    "--stall",
+    "thresholds",
+    multiple=True,
+    metavar="NAME=N",
+    callback=lambda _, __, values: Thresholds.parse(pairs(values, "--stall")),
+    help="Change a stall threshold, such as repeats=4. Repeatable.",
+)
+seed = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="For the tests that draw at random.")

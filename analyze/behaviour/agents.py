@@ -1,0 +1,110 @@
+"""All that is known of particular agents: their tools, and how they word a result. Nothing else names an agent.
+
+An agent that is not covered here still gets its loops found. Its tools are only classed less exactly.
+"""
+
+import re
+
+_TOOLS = {
+    # Runs the command in one of COMMAND_KEYS.
+    "shell": "bash shell sh terminal exec exec_command execute_bash execute_command run_shell_command run_command "
+    "run_terminal_cmd local_shell shell_command bash_command run container.exec",
+    # Reads if its `command` is view, and else edits.
+    "editor": "str_replace_editor file_editor str_replace_based_edit_tool text_editor",
+    "read": "read read_file read_many_files view view_file view_image notebookread open goto scroll_up scroll_down",
+    "search": "grep glob ls list grep_search list_directory list_files search_files search_file search_dir find_file "
+    "codebase_search websearch web_search",
+    "edit": "edit multiedit write write_file write_to_file replace replace_in_file apply_patch apply_diff patch "
+    "notebookedit edit_file create insert search_replace",
+    "finish": "finish submit attempt_completion task_complete mark_task_complete final_answer done",
+    "delegate": "task agent spawn_agent delegate new_task",
+    "wait": "bashoutput bash_output taskoutput write_stdin wait_agent",
+    "note": "think todowrite todo_write todoread update_plan task_tracker",
+}
+TOOLS = {name: role for role, names in _TOOLS.items() for name in names.split()}
+# For any other tool, the first of these words in its name decides.
+TOOL_WORDS = {
+    **dict.fromkeys(("read", "view", "open", "get", "extract", "show", "cat", "fetch"), "read"),
+    **dict.fromkeys(("search", "find", "grep", "list", "glob", "lookup"), "search"),
+    **dict.fromkeys(("edit", "write", "replace", "patch", "insert", "create", "append", "modify", "save"), "edit"),
+    **dict.fromkeys(("test", "tests", "pytest"), "test"),
+    **dict.fromkeys(("bash", "shell", "terminal", "command", "cmd"), "shell"),
+    **dict.fromkeys(("finish", "submit"), "finish"),
+}
+WAITING_WORDS = frozenset(("wait", "poll", "sleep", "status"))
+# SWE-agent's own commands, which it runs through its shell.
+SHELL_TOOLS = frozenset(
+    ("open", "goto", "scroll_up", "scroll_down", "search_file", "search_dir", "find_file", "edit", "create", "insert")
+) | {"submit", "str_replace_editor"}
+
+COMMAND_KEYS = ("command", "cmd", "keystrokes", "script")
+PATH_KEYS = (
+    "file_path",
+    "filePath",
+    "path",
+    "filepath",
+    "file",
+    "filename",
+    "file_name",
+    "absolute_path",
+    "notebook_path",
+)
+# Arguments that comment on an action and do not change it. The second set is trusted only on the tools above.
+REMARK_KEYS = frozenset(("thought", "thoughts", "reasoning", "explanation", "security_risk", "task_progress"))
+KNOWN_REMARK_KEYS = REMARK_KEYS | {"description", "summary", "justification", "yield_time_ms", "max_output_tokens"}
+
+FINISHING_COMMAND = re.compile(r"\becho\s+[\"']?(COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT|MINI_SWE_AGENT_FINAL_OUTPUT)")
+# Headers whose value tells one agent of a run from another, and those that only a sub-agent sends.
+AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id", "x-session-id", "x-agent-id")
+SUBAGENT_HEADERS = ("x-claude-code-agent-id", "x-parent-session-id", "x-openai-subagent", "x-agent-id")
+
+# What an agent puts before and after a command's output. A group named `code` is the exit status.
+BEFORE_OUTPUT = re.compile(
+    r"<returncode>(?P<code>-?\d{1,9})</returncode>\s*(?:<output>\n?)?"  # mini-swe-agent, in text
+    r"|(?:Process exited with code|Exit code:?) (?P<code2>-?\d{1,9})\n?"  # Codex, Claude Code
+    r"|(?:Chunk ID|Wall time|Original token count): .*\n|Output:\n"  # Codex
+    r"|Command: .*\nDirectory: .*\nOutput: "  # Qwen Code
+    r"|EXECUTION RESULT of \[\w+\]:\n|OBSERVATION:\n"  # OpenHands and SWE-agent, in text
+    r"|The result of executing that last command is:\s*|Command \w+ returned: "  # RepairAgent
+)
+AFTER_OUTPUT = re.compile(
+    r"\n?\[(?:The command completed|Command finished) with exit code (?P<code>-?\d{1,9})"  # OpenHands
+    r"|\nError: .*\nExit Code: (?P<code2>-?\d{1,9})"  # Qwen Code
+    r"|\n?</output>\s*$"  # mini-swe-agent, in text
+)
+# The harness could not parse the reply, or refused to run it. These hold for any tool, a shell too.
+NOT_RUN = re.compile(
+    r"<tool_use_error>|apply_patch verification failed|# \d+ SEARCH/REPLACE blocks? failed to match"
+    r"|Please always provide EXACTLY ONE action|Format error|Tool call error|Your output was not formatted correctly"
+    r"|Your proposed edit has introduced new syntax error|No replacement was performed|Error validating"
+    r"|failed to parse function arguments|unsupported call|The arguments provided to the tool are invalid"
+    r"|Previous response had parsing errors|\[ERROR\] You did not use a tool|Cannot execute '|unknown (tool|command)",
+    re.I,
+)
+# How a tool other than a shell starts to say that it did nothing.
+TOOL_ERROR = re.compile(
+    r"""\W{0,3}(?:error\b(?!_)|failed to|failure:|could not|cannot |can't |invalid |no such |permission denied"""
+    r"|an error occurred|ran into \[errno|file not found|found multiple matches|the user rejected)",
+    re.I,
+)
+STILL_RUNNING = re.compile(
+    r"still (running|in progress|building|waiting)|no new output|process running with session"
+    r"|(status|state)\W{1,5}(running|pending|queued|in.progress)|not (yet )?(ready|finished|done)"
+    r"|^\W*(running|pending)\W*$",
+    re.I,
+)
+CONTEXT_OVERFLOW = re.compile(
+    r"context.{0,20}(length|size|window)|prompt is too long|max_model_len|too many tokens", re.I
+)
+# The reasons that harnesses give for stopping, in their own files.
+BUDGET_EXITS = re.compile(
+    r"limitsexceeded|timeexceeded|exit_cost|exit_total_execution_time|timeout|max.?iter|budget", re.I
+)
+CONTEXT_EXITS = re.compile(r"exit_context|contextwindow", re.I)
+BREAKDOWN_EXITS = re.compile(r"formaterror|exit_format|exit_api|api\w*error|ratelimit|badrequest|servererror", re.I)
+# Hidden from reviewers, along with a run's own harness and model.
+GIVEAWAYS = re.compile(
+    r"mini.?swe.?agent|swe.?agent|opencode|open.?hands|\baider\b|\bcodex\b|\bqwen[\w.-]*|\bclaude[\w.-]*|\bgemini[\w.-]*"
+    r"|\bgpt-[\w.-]+|deepseek[\w.-]*|\bterminus[\w-]*|anthropic|COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
+    re.I,
+)

@@ -1,0 +1,93 @@
+"""A finished run's behaviour: its threads, steps and stalls, and what ended it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from seamtap.analyze.behaviour import agents
+from seamtap.analyze.behaviour.actions import MESSAGE
+from seamtap.analyze.behaviour.stalls import Stall, Thresholds
+from seamtap.analyze.behaviour.steps import Step
+from seamtap.analyze.behaviour.threads import CUT_SHORT, Role, Thread, Threader, Turn
+from seamtap.analyze.conversation import read_message
+from seamtap.recordings.jsonvalues import as_objects
+from seamtap.recordings.reader import Call, Run
+from seamtap.recordings.records import CLOSING_MESSAGES
+
+Ending = Literal[
+    "finished", "budget", "context_overflow", "output_limit", "breakdown", "interrupted", "stopped", "unknown"
+]
+
+
+@dataclass
+class Trace:
+    threads: list[Thread]
+    turns: dict[int, Turn]
+    steps: list[Step]  # of the main threads and the sub-agents, in the order of their calls
+    stalls: list[Stall]
+    ended: Ending
+    why: str
+
+    def role_of(self, call: int) -> Role | None:
+        turn = self.turns.get(call)
+        return (turn.role or turn.thread.role) if turn else None
+
+
+def is_conversation(call: Call) -> bool:
+    return call.request.api not in ("other", "embeddings") and call.request.body is not None
+
+
+def trace(run: Run, thresholds: Thresholds | None = None) -> Trace:
+    threader = Threader(thresholds)
+    for call in filter(is_conversation, run.calls):
+        threader.request(call)
+        threader.response(call)
+    closing = [
+        each
+        for event in run.events
+        if event.name == CLOSING_MESSAGES
+        for each in as_objects(event.data.get("messages"))
+    ]
+    threader.finish([read_message(message) for message in closing])
+    working = [thread for thread in threader.threads if thread.role in ("main", "subagent")]
+    steps = sorted((step for thread in working for step in thread.steps), key=lambda step: step.call)
+    stalls = sorted(
+        (stall for thread in working for stall in thread.detector.stalls), key=lambda stall: stall.first_call
+    )
+    return Trace(threader.threads, threader.turns, steps, stalls, *_ending(run, threader))
+
+
+def _ending(run: Run, threader: Threader) -> tuple[Ending, str]:
+    main = [turn for turn in threader.turns.values() if turn.thread.role == "main"]
+    last = main[-1] if main else None
+    step = last.thread.steps[-1] if last and last.choices and last.thread.steps else None
+    has_finished = step is not None and step.kind == "finish" and not step.rejected
+    for call in run.calls[last.call.number - 1 :] if last and not has_finished else ():
+        if call.response and call.response.limit:
+            return "budget", f"call {call.number} was refused: {call.response.cause}"
+    reason = run.end.reason if run.end else ""
+    stated: list[tuple[Ending, bool]] = [
+        ("interrupted", reason == "interrupted"),
+        ("context_overflow", bool(agents.CONTEXT_EXITS.search(reason))),
+        ("breakdown", bool(agents.BREAKDOWN_EXITS.search(reason))),
+        ("budget", bool(agents.BUDGET_EXITS.search(reason))),
+    ]
+    for ending, applies in stated:
+        if applies:
+            return ending, f"the harness gave the reason {reason}"
+    if last is None:
+        return "unknown", "no conversation was recorded"
+    number, response = last.call.number, last.call.response
+    if last.call.outcome == "lost":
+        return "interrupted", f"call {number}, the last, was lost"
+    if step is None:
+        problem = (response and (response.cause or response.error)) or "the agent hung up"
+        if response and response.status in (400, 413) and agents.CONTEXT_OVERFLOW.search(problem):
+            return "context_overflow", f"call {number}, the last, did not fit: {problem[:200]}"
+        return "breakdown", f"call {number}, the last, got no usable reply: {problem[:200]}"
+    if has_finished:
+        return "finished", f"call {step.call} finished"
+    if step.action.is_malformed and (step.action.text or last.choices[0].finish_reason not in CUT_SHORT):
+        return "breakdown", f"call {number}, the last, could not be parsed: {step.action.text[:120] or 'it was empty'}"
+    if step.action.tool == MESSAGE and last.choices[0].finish_reason in CUT_SHORT:
+        return "output_limit", f"call {number}, the last, reached its limit of output tokens"
+    return "stopped", f"the harness made no call after {number}, though the model had not finished"

@@ -1,0 +1,227 @@
+"""The commands that merge runs into figures."""
+
+from pathlib import Path
+
+import click
+
+from seamtap.analyze import agreement as reviews
+from seamtap.analyze import budgets as spending
+from seamtap.analyze import pairings as matrix
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.commands import options
+from seamtap.analyze.commands.common import TOKENS, note_gaps, print_rows, summaries
+from seamtap.analyze.compare import compare as compare_levels
+from seamtap.analyze.overview import overview
+from seamtap.analyze.tables import markdown_text, render
+from seamtap.recordings.rows import Row
+from seamtap.recordings.terminal import counted, one_line, pairs, say
+
+_FOR_PEOPLE = ("table", "markdown")
+_SECTIONS = {
+    "matrix": (
+        "Each pairing",
+        ["labels", "runs", "rate", "rate_interval", "median_calls", "tokens_per_resolved", "failures"],
+    ),
+    "spread": ("Spread, from the best row to the worst", None),
+    "ranks": ("Ranks, and the pairs that swap elsewhere", None),
+    "overlap": (
+        "Tasks solved by any row, by all, and by one alone",
+        ["labels", "tasks", "left_out_tasks", "union", "core", "exclusive"],
+    ),
+    "frontier": ("Efficiency frontier", ["labels", "rate", "tokens_per_resolved", "on_frontier", "estimate"]),
+    "interaction": ("Interaction, on the scale of resolution rates", ["tasks", "statistic", "p_value", "reading"]),
+}
+
+
+def _note_missing(rows: list[Row]) -> None:
+    if short := sum(bool(row.get("missing_tasks")) for row in rows):
+        say(f"note: {counted(short, 'row')} had no run of some tasks that others have; `compare` pairs like with like")
+
+
+@click.command()
+@options.folder
+@options.by
+@click.option(
+    "--cluster",
+    metavar="LABEL",
+    help="Widen the rate's interval for tasks that share this label, such as a repository.",
+)
+@options.stall
+@options.where
+@options.form
+def analyze(
+    folder: Path, by: list[str], cluster: str | None, thresholds: Thresholds, where: dict[str, str], form: str
+) -> None:
+    """Print resolution, tokens and timings, for the set or for groups of its runs."""
+    chosen = summaries(folder, where, thresholds)
+    rows = overview(chosen, by, cluster)
+    columns = ["labels", "runs", "resolved", "rate", "rate_interval", "calls", *TOKENS, "tokens_per_resolved"]
+    # Columns that say nothing for this set are left out of a table.
+    columns += [
+        key
+        for key in ("median_latency_ms", "median_ttft_ms", "stalled_runs", "ungraded", "missing_tasks")
+        if any(row[key] for row in rows)
+    ]
+    columns += ["pass_at_k", "pass_hat_k"] if any(1 < len(row["pass_at_k"]) <= 5 for row in rows) else []
+    print_rows(rows, form, columns)
+    note_gaps(chosen)
+    _note_missing(rows)
+
+
+@click.command()
+@options.folder
+@click.option("--factor", required=True, metavar="LABEL", help="The label whose values are compared.")
+@click.option("--baseline", required=True, metavar="VALUE", help="The value that each other is compared with.")
+@options.by
+@options.seed
+@options.where
+@options.form
+def compare(
+    folder: Path, factor: str, baseline: str, by: list[str], seed: int, where: dict[str, str], form: str
+) -> None:
+    """Test each value of a label against a baseline, paired by task."""
+    chosen = summaries(folder, where)
+    rows = compare_levels(chosen, factor, baseline, by, seed)
+    columns = ["labels", "level", "tasks", "baseline_resolved", "resolved", "gained", "lost", "difference", "interval"]
+    columns += [
+        "p_value",
+        "p_holm",
+        "detectable",
+        *(key for key in ("unpaired_tasks", "ungraded") if any(row[key] for row in rows)),
+    ]
+    print_rows(rows, form, columns)
+    for row in rows:
+        line = " ".join([*map(str, row["labels"].values()), f"{row['level']}: {row['reading']}"])
+        if form in _FOR_PEOPLE:
+            click.echo(
+                ("\n" if row is rows[0] else "")
+                + (f"- {markdown_text(line)}" if form == "markdown" else one_line(line))
+            )
+    if unlabelled := sum(run.label(factor) is None for run in chosen):
+        say(f"note: {counted(unlabelled, 'run')} without the label {factor} took no part")
+
+
+@click.command()
+@options.folder
+@click.option(
+    "--rows", "down", default="harness", show_default=True, metavar="LABEL", help="The label down the matrix."
+)
+@click.option("--columns", "across", default="model", show_default=True, metavar="LABEL", help="The label across it.")
+@click.option("--section", type=click.Choice(matrix.SECTIONS), help="Print only this part.")
+@click.option(
+    "--point",
+    "points",
+    multiple=True,
+    metavar="NAME=RATE[/TOKENS]",
+    help="Show a figure from elsewhere, as an estimate.",
+)
+@options.stall
+@options.seed
+@options.where
+@options.form
+def pairings(
+    folder: Path,
+    down: str,
+    across: str,
+    section: str | None,
+    points: tuple[str, ...],
+    thresholds: Thresholds,
+    seed: int,
+    where: dict[str, str],
+    form: str,
+) -> None:
+    """Print the harness by model matrix, with its spread, ranks, overlap, frontier and interaction."""
+    references = [matrix.ReferencePoint.parse(*pair) for pair in pairs(points, "--point").items()]
+    chosen = summaries(folder, where, thresholds)
+    rows = [row for row in matrix.pairings(chosen, down, across, references, seed) if section in (None, row["section"])]
+    if form not in _FOR_PEOPLE or not rows:
+        print_rows(rows, form)
+    for name, (title, columns) in _SECTIONS.items() if form in _FOR_PEOPLE else ():
+        if part := [
+            {key: value for key, value in row.items() if key != "section"} for row in rows if row["section"] == name
+        ]:
+            click.echo(f"## {title}\n\n" if form == "markdown" else f"{title}\n", nl=False)
+            click.echo(render(part, form, columns))
+    note_gaps(chosen)
+    _note_missing(rows)
+
+
+@click.command()
+@options.folder
+@options.by
+@click.option(
+    "--keep",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=0.95,
+    show_default=True,
+    help="The share of resolved runs that a cap must keep.",
+)
+@click.option("--curve", type=click.Choice(spending.MEASURES), help="Print resolution as a function of a cap on this.")
+@click.option(
+    "--cap",
+    "caps",
+    multiple=True,
+    type=click.IntRange(0),
+    metavar="N",
+    help="Evaluate the curve at these caps. Repeatable.",
+)
+@click.option(
+    "--price",
+    "prices",
+    multiple=True,
+    metavar="MODEL=PROMPT/COMPLETION[/CACHED]",
+    help="For a million tokens. MODEL may be *.",
+)
+@options.stall
+@options.where
+@options.form
+def budgets(
+    folder: Path,
+    by: list[str],
+    keep: float,
+    curve: str | None,
+    caps: tuple[int, ...],
+    prices: tuple[str, ...],
+    thresholds: Thresholds,
+    where: dict[str, str],
+    form: str,
+) -> None:
+    """Print what ended the runs, what they spent, and what a tighter budget would have done."""
+    if (caps and not curve) or keep != keep:
+        raise click.UsageError("--cap needs --curve, and --keep a number")
+    priced = {model: spending.Price.parse(text) for model, text in pairs(prices, "--price").items()}
+    chosen = summaries(folder, where, thresholds)
+    rows = spending.curve(chosen, curve, by, caps) if curve else spending.budgets(chosen, by, keep, priced)
+    if curve or form not in _FOR_PEOPLE:
+        print_rows(rows, form)
+    else:
+        spent = ["runs", "resolved", "ended", "tokens", "median_peak_context", "median_context_growth", "cache_share"]
+        print_rows(rows, form, ["labels", *spent, *(["cost", "cost_per_resolved"] if priced else [])])
+        click.echo(
+            f"\nThe smallest caps that keep {keep * 100:g}% of resolved runs; and stopping each run at its first stall\n"
+        )
+        stop = ["stall_stop_runs", "stall_stop_saves", "stall_stop_share", "stall_stop_loses"]
+        print_rows(rows, form, ["labels", *(f"max_{measure}" for measure in spending.MEASURES), *stop])
+    note_gaps(chosen)
+    if unpriced := sum(row.get("unpriced_runs") or 0 for row in rows):
+        models = ", ".join(sorted({model for run in chosen for model in run.spend if model})) or "not named"
+        say(f"note: {counted(unpriced, 'run')} had no price or no token counts; the models are {models}")
+
+
+@click.command()
+@options.folder
+@click.option("--disagreements", is_flag=True, help="List the cases still to be settled.")
+@options.where
+@options.form
+def agreement(folder: Path, disagreements: bool, where: dict[str, str], form: str) -> None:
+    """Print how far reviewers agree on why runs failed, as Cohen's kappa."""
+    chosen = summaries(folder, where)
+    open_cases = reviews.disagreements(chosen)
+    print_rows(open_cases if disagreements else reviews.agreement(chosen), form)
+    if not any(run.reviews for run in chosen):
+        say("note: no run has been reviewed; start with `seamtap export evidence`")
+    elif open_cases and not disagreements:
+        say(f"note: {counted(len(open_cases), 'case')} to settle; list them with --disagreements")
+
+
+COMMANDS = [analyze, compare, pairings, budgets, agreement]

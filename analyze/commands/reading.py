@@ -1,0 +1,147 @@
+"""The commands that list what was recorded, and export it."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from seamtap.analyze import exports
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.calls import call_rows, step_rows
+from seamtap.analyze.commands import options
+from seamtap.analyze.commands.common import TOKENS, open_runs, print_rows, summaries
+from seamtap.analyze.transcript import transcript
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.reader import RecordingSet
+from seamtap.recordings.terminal import counted, printable, say, warn
+
+
+@click.command()
+@click.argument("folder", metavar="DIR/RUN", type=click.Path(path_type=Path))
+@click.option("--call", "number", type=int, metavar="N", help="Only this call, with its whole prompt.")
+@click.option("--request", is_flag=True, help="Print the exact bytes that the agent sent in that call.")
+@click.option("--forwarded", is_flag=True, help="Print the exact bytes that the server was sent.")
+@click.option("--response", is_flag=True, help="Print the exact bytes that the server sent.")
+@click.option("--full", is_flag=True, help="Do not shorten long messages.")
+def show(folder: Path, number: int | None, request: bool, forwarded: bool, response: bool, full: bool) -> None:
+    """Print a run's transcript, or one body's exact bytes."""
+    bodies = request + forwarded + response
+    if bodies > 1 or (bodies and number is None):
+        raise click.UsageError("give --call N with one of --request, --forwarded and --response")
+    recordings = RecordingSet(folder)
+    if len(recordings) > 1:
+        raise click.UsageError(f"{folder} has {len(recordings)} runs; name one, such as {recordings.folders[0]}")
+    (run,) = open_runs(recordings.folders[0])
+    if not bodies or number is None:
+        for line in transcript(run, only=number, full=full):
+            click.echo(line)
+        return
+    call = run.call(number)
+    if call.response is None if response else call.request.body is None:
+        raise SeamtapError(f"that body of call {number} was not recorded: the call is {call.outcome}")
+    body = call.response_body() if response else call.request_body() if request else call.forwarded_body()
+    if sys.stdout.isatty():  # a terminal would obey escape sequences in it
+        click.echo(printable(body.decode(errors="replace")))
+    else:
+        click.echo(body, nl=False)
+
+
+@click.command()
+@options.folder
+@options.where
+@options.form
+def calls(folder: Path, where: dict[str, str], form: str) -> None:
+    """Print a row for each call."""
+    columns = ["run", "call", "api", "model", "role", "status", "outcome", "usage", *TOKENS, "cached_tokens"]
+    print_rows(list(call_rows(open_runs(folder), where)), form, [*columns, "latency_ms", "ttft_ms", "error"])
+
+
+@click.command()
+@options.folder
+@options.stall
+@options.where
+@options.form
+def steps(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
+    """Print a row for each action that an agent took."""
+    columns = ["run", "step", "call", "role", "kind", "failed", "rejected", "stall", "tool", "action"]
+    print_rows(list(step_rows(open_runs(folder), where, thresholds)), form, columns)
+
+
+@click.command()
+@options.folder
+@options.stall
+@options.where
+@options.form
+def runs(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
+    """Print a row for each run."""
+    rows = [run.row for run in summaries(folder, where, thresholds)]
+    if form in ("table", "markdown"):
+        rows = [
+            row | {"stalls": [f"{s['kind']} {s['first_call']}-{s['last_call']}" for s in row["stalls"]]} for row in rows
+        ]
+    print_rows(
+        rows, form, ["run", "labels", "calls", *TOKENS, "unmetered_calls", "resolved", "ended", "failure", "stalls"]
+    )
+
+
+@click.command()
+@options.folder
+@options.stall
+@options.where
+@options.form
+def stalls(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
+    """Print a row for each stall: where an agent repeated itself or got nowhere."""
+    chosen = summaries(folder, where, thresholds)
+    rows = [{"run": run.name, **stall} for run in chosen for stall in run.row["stalls"]]
+    print_rows(rows, form, ["run", "kind", "first_call", "last_call", "steps", "tokens", "recovered", "action"])
+    stalled, seen = len({row["run"] for row in rows}), sum(run.row["steps"] is not None for run in chosen)
+    say(f"{stalled:,} of {counted(seen, 'run')} with calls stalled")
+
+
+@click.command()
+@options.folder
+@options.stall
+@options.where
+@options.form
+def failures(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
+    """Print why each unresolved run failed, with the evidence."""
+    keys = ("run", "labels", "resolved", "ended", "failure", "failure_from", "failure_evidence", "rule_failure")
+    rows = [
+        {key: run.row[key] for key in keys} | {"case": run.case}
+        for run in summaries(folder, where, thresholds)
+        if run.row["failure"]
+    ]
+    print_rows(rows, form, ["run", "resolved", "failure", "failure_from", "failure_evidence"])
+    if any(row["failure_from"] == "rule" for row in rows):
+        say("note: a label from a rule is a suggestion; `seamtap export evidence` prepares a review")
+
+
+@click.command()
+@click.argument("kind", metavar="FORMAT", type=click.Choice(exports.FORMATS))
+@options.folder
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="A folder, or a file for one table or run.",
+)
+@click.option(
+    "--exclude", multiple=True, metavar="GLOB", help="swebench: leave these paths out of each patch. Repeatable."
+)
+@click.option("--table", type=click.Choice(["runs", "calls", "steps"]), help="parquet: write only this table.")
+@options.where
+def export(
+    kind: str, folder: Path, out: Path, exclude: tuple[str, ...], table: str | None, where: dict[str, str]
+) -> None:
+    """Write runs in another format.
+
+    FORMAT is atif, swebench (predictions for the official grader), parquet, or evidence (blinded packs for reviewers).
+    """
+    from seamtap.analyze.exports import files
+
+    written = files.export(kind, folder, out, where=where, exclude=exclude, table=table, warn=warn)
+    say(f"Exported {counted(written, 'run')} to {out}")
+
+
+COMMANDS = [show, calls, steps, runs, stalls, failures, export]

@@ -1,0 +1,42 @@
+"""Runs' patches as predictions for the official SWE-bench grader."""
+
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from seamtap.recordings.diffs import file_sections, patched_files
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.reader import Run
+from seamtap.recordings.rows import Row
+
+
+def matches(path: str, pattern: str) -> bool:
+    """A pattern may match from any folder down, and a folder's name matches all that is in it."""
+    pattern = pattern.removeprefix("**/").strip("/")
+    return any(fnmatchcase(path, form.format(pattern)) for form in ("{}", "*/{}", "{}/*", "*/{}/*"))
+
+
+def without_paths(patch: str, patterns: Sequence[str]) -> str:
+    def is_excluded(section: str) -> bool:
+        return any(
+            matches(path, pattern) for path in patched_files(section.partition("\n@@")[0]) for pattern in patterns
+        )
+
+    return "".join(section for section in file_sections(patch) if not is_excluded(section))
+
+
+def predictions(runs: Iterable[Run], exclude: Sequence[str], warn: Callable[[str], None]) -> list[Row]:
+    found: dict[str, Row] = {}
+    owners: dict[str, str] = {}
+    for run in runs:
+        labels = run.labels
+        if "task" not in labels:
+            raise SeamtapError(f"the run {run.name} has no `task` label, which the grader needs as its instance id")
+        if owners.setdefault(labels["task"], run.name) != run.name:
+            both = f"{owners[labels['task']]} and {run.name} both have the task {labels['task']}"
+            raise SeamtapError(f"{both}, and the grader takes one patch for each; choose with --where")
+        name = "__".join(filter(None, map(labels.get, ("harness", "model")))) or "seamtap"
+        patch = run.patch and without_paths(run.patch, exclude)
+        found[labels["task"]] = {"instance_id": labels["task"], "model_name_or_path": name, "model_patch": patch}
+    if unknown := sum(row["model_patch"] is None for row in found.values()):
+        warn(f"{unknown} of the runs have no stored patch, so theirs is null; `seamtap record --patch` stores one")
+    return list(found.values())

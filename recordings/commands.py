@@ -1,0 +1,56 @@
+"""seamtap import and index."""
+
+from pathlib import Path
+
+import click
+
+from seamtap.recordings import names
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.imports import FORMATS
+from seamtap.recordings.reader import RecordingSet
+from seamtap.recordings.terminal import counted, pairs, say, warn
+
+
+@click.command(name="import")
+@click.argument("kind", metavar="FORMAT", type=click.Choice(FORMATS))
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="runs",
+    show_default=True,
+    metavar="DIR",
+    help="The recording set to add to.",
+)
+@click.option(
+    "--label", "labels", multiple=True, metavar="K=V", help="Label the new runs, or pick the runs that grades are for."
+)
+def import_(kind: str, paths: tuple[Path, ...], out: Path, labels: tuple[str, ...]) -> None:
+    """Bring in other tools' trajectories, grades or tables.
+
+    FORMAT is mini-swe-agent, swe-agent, openhands, atif, swebench or table; or reference, for reference patches; or
+    labels, for reviewers' labels. A PATH may be a folder. Importing twice changes nothing.
+    """
+    from seamtap.recordings.imports.store import import_files
+
+    result = import_files(kind, paths, out, pairs(labels, "--label"))
+    for message in result.warnings:
+        warn(message)
+    unchanged = f"; {result.unchanged:,} already there" if result.unchanged else ""
+    say(f"Imported {counted(result.runs, 'run')} and attached {counted(result.grades, 'grade')} in {out}{unchanged}")
+
+
+@click.command(name="index")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def rebuild_index(folder: Path) -> None:
+    """Rebuild index.db from the JSONL."""
+    from seamtap.recordings import index
+
+    if RecordingSet(folder).is_one_run:
+        raise click.UsageError(f"{folder} is one run; give the folder that holds the runs")
+    if problems := index.refresh(folder, rebuild=True):
+        raise SeamtapError("left out of the index: " + "; ".join(problems))
+    say(f"Rebuilt {folder / names.INDEX}")
+
+
+COMMANDS = [import_, rebuild_index]

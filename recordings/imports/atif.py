@@ -1,0 +1,232 @@
+"""ATIF v1 trajectories, and the Harbor trials around them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.imports import model
+from seamtap.recordings.imports.model import Dialogue, ImportedCall, ImportedRun
+from seamtap.recordings.imports.sources import Sources, read_json, read_text
+from seamtap.recordings.jsonvalues import Json, as_count, as_object, as_objects, as_text, parse
+from seamtap.recordings.records import Grade, Stated, now
+
+_TOTALS = ("total_prompt_tokens", "total_completion_tokens", "total_cached_tokens")
+_MAX_DEPTH = 100
+
+
+def read(sources: Sources) -> Iterator[ImportedRun]:
+    trajectories, trials, referred = [], [], set()
+    for path in sources.files(".json", ".jsonl"):
+        if path.suffix == ".jsonl":
+            if path in sources.paths or ".atif" in path.name:
+                raise SeamtapError(f"{path}: ATIF v2, in JSON lines, is still a draft; only v1 is read")
+            continue
+        document = as_object(read_json(path))
+        if _is_atif(document):
+            trajectories.append(path)
+            referred |= {found for name in _references(document) if (found := _beside(path, name))} - {path.resolve()}
+        elif {"task_name", "trial_name"} <= document.keys():
+            trials.append(path.parent.resolve())
+        else:
+            sources.pass_over(path, "an ATIF v1 trajectory or a Harbor trial's result.json")
+    by_trial: dict[Path, list[Path]] = {trial: [] for trial in trials}
+    for path in trajectories:
+        if path.resolve() in referred:
+            continue  # it is read with the file that refers to it
+        if trial := _trial_of(path):
+            by_trial.setdefault(trial, []).append(path)
+        else:
+            yield _run([path])
+    for trial, paths in by_trial.items():
+        yield _with_trial(_run(paths or sorted(trial.glob("agent/trajectory.json"))), trial)
+
+
+def _is_atif(document: Json) -> bool:
+    return as_text(document.get("schema_version")).startswith("ATIF-v1") and isinstance(document.get("steps"), list)
+
+
+def _trial_of(path: Path) -> Path | None:
+    folders = path.resolve().parents
+    if folders[0].name != "agent":
+        return None
+    trial = folders[3] if len(folders) > 3 and folders[2].name == "steps" else folders[1]
+    return trial if (trial / "result.json").is_file() or (trial / "verifier").is_dir() else None
+
+
+def _subagent_references(step: Json) -> list[Json]:
+    results = as_objects(as_object(step.get("observation")).get("results"))
+    return [each for result in results for each in as_objects(result.get("subagent_trajectory_ref"))]
+
+
+def _references(document: Json) -> list[str]:
+    named = [
+        each.get("trajectory_path") for step in as_objects(document["steps"]) for each in _subagent_references(step)
+    ]
+    return list(filter(None, map(as_text, [*named, document.get("continued_trajectory_ref")])))
+
+
+def _beside(path: Path, name: str) -> Path | None:
+    """A file that `path` refers to. Only files in its own folder, or below it, are followed."""
+    folder = path.resolve().parent
+    try:
+        found = (folder / name).resolve()
+        return found if found.is_relative_to(folder) and found.is_file() else None
+    except (OSError, ValueError):
+        return None
+
+
+class _Walk:
+    """Follows one trajectory through its continuations and sub-agents."""
+
+    def __init__(self) -> None:
+        self.calls: list[ImportedCall] = []
+        self.closing: list[Json] = []
+        self.documents: list[Json] = []
+        self.segments: list[Json] = []  # the main agent's documents
+        self.missing: list[str] = []
+        self._seen: set[Path] = set()
+
+    def file(self, path: Path, agent: str | None = None, depth: int = 0) -> None:
+        if path.resolve() not in self._seen:
+            self._seen.add(path.resolve())
+            self._document(path, as_object(read_json(path)), agent, depth)
+
+    def _follow(self, path: Path, name: str, agent: str | None, depth: int) -> None:
+        if found := _beside(path, name):
+            self.file(found, agent, depth + 1)
+        else:
+            self.missing.append(name)
+
+    def _document(self, path: Path, document: Json, agent: str | None, depth: int) -> None:
+        if depth > _MAX_DEPTH:
+            raise SeamtapError(f"{path}: trajectories refer to each other over {_MAX_DEPTH} deep")
+        self.documents.append(document)
+        self.segments += [] if agent else [document]
+        embedded = {
+            as_text(each.get("trajectory_id")) or str(n): each
+            for n, each in enumerate(as_objects(document.get("subagent_trajectories")))
+        }
+        dialogue, details = Dialogue(), as_object(document.get("agent"))
+        for step in as_objects(document.get("steps")):
+            before = len(dialogue.calls)
+            _add_step(dialogue, step, details, agent)
+            self.calls += dialogue.calls[before:]
+            for reference in _subagent_references(step):
+                own = f"agent-{len(self.documents) + len(self.missing)}"
+                if inner := embedded.pop(as_text(reference.get("trajectory_id")), None):
+                    self._document(path, inner, own, depth + 1)
+                else:
+                    self._follow(
+                        path, as_text(reference.get("trajectory_path") or reference.get("session_id")), own, depth
+                    )
+        for inner in embedded.values():
+            self._document(path, inner, f"agent-{len(self.documents) + len(self.missing)}", depth + 1)
+        self.closing = self.closing if agent else dialogue.closing()
+        if name := as_text(document.get("continued_trajectory_ref")):
+            self._follow(path, name, agent, depth)
+
+
+def _add_step(dialogue: Dialogue, step: Json, details: Json, agent: str | None) -> None:
+    made = [
+        (as_text(each.get("tool_call_id")), as_text(each.get("function_name")), each.get("arguments"))
+        for each in as_objects(step.get("tool_calls"))
+    ]
+    if step.get("source") == "agent":
+        reply, metrics = (
+            model.assistant(step.get("message"), made, step.get("reasoning_content")),
+            as_object(step.get("metrics")),
+        )
+        count = as_count(step.get("llm_call_count"))
+        if step.get("is_copied_context") or count == 0:
+            dialogue.messages.append(reply)
+        else:
+            dialogue.call(
+                reply,
+                usage=model.chat_usage(*map(metrics.get, ("prompt_tokens", "completion_tokens", "cached_tokens"))),
+                model=as_text(step.get("model_name") or details.get("model_name")) or None,
+                time=model.as_time(step.get("timestamp")),
+                agent=agent,
+                stands_for=count or 1,
+            )
+    else:
+        dialogue.say("system" if step.get("source") == "system" else "user", step.get("message"))
+    for place, result in enumerate(as_objects(as_object(step.get("observation")).get("results"))):
+        call_id = as_text(result.get("source_call_id")) or (made[place][0] if place < len(made) else None)
+        if call_id or result.get("content") is not None:
+            dialogue.result(call_id, result.get("content") or "")
+
+
+def _run(paths: list[Path]) -> ImportedRun:
+    walk = _Walk()
+    for path in paths:
+        walk.file(path)
+    first = walk.documents[0] if paths else {}
+    agent, own = as_object(first.get("agent")), as_object(as_object(first.get("extra")).get("seamtap"))
+    labels = model.known_labels(harness=agent.get("name"), model=agent.get("model_name"))
+    labels = model.known_labels(**as_object(own["labels"])) if "labels" in own else labels
+    run = ImportedRun(
+        paths[0].stem if paths else "", model.identity_of(walk.documents), labels, walk.calls, walk.closing
+    )
+    run.config = model.known_labels(harness_version=agent.get("version"))
+    if isinstance(own.get("resolved"), bool):
+        run.grade = Grade(now(), "atif", own["resolved"])
+    totals = [each for segment in walk.segments if (each := as_object(segment.get("final_metrics")))]
+    if totals or walk.missing:
+        run.stated = _stated(paths[0].name, totals, walk)
+    return run
+
+
+def _stated(source: str, totals: list[Json], walk: _Walk) -> Stated:
+    """Some agents state each file's own totals, and others the totals so far."""
+    summed = sum(as_count((call.usage or {}).get("prompt_tokens")) or 0 for call in walk.calls)
+    every = [each for document in walk.documents if (each := as_object(document.get("final_metrics")))]
+    parts = next(
+        (each for each in (totals, every) if sum(as_count(one.get(_TOTALS[0])) or 0 for one in each) == summed),
+        totals[-1:],
+    )
+    prompt, completion, cached = (
+        as_count(sum(known))
+        if (known := [count for each in parts if (count := as_count(each.get(key))) is not None])
+        else None
+        for key in _TOTALS
+    )
+    cost = sum(model.as_amount(each.get("total_cost_usd")) or 0 for each in parts) or None
+    return Stated(source, None, prompt, completion, cached, cost=cost, missing=walk.missing)
+
+
+def _with_trial(run: ImportedRun, trial: Path) -> ImportedRun:
+    result = as_object(read_json(trial / "result.json")) if (trial / "result.json").is_file() else {}
+    agent, spent = as_object(result.get("agent_info")), as_object(result.get("agent_result"))
+    task = result.get("task_name") or trial.name.rpartition("__")[0]
+    run.labels |= model.known_labels(
+        harness=agent.get("name"), model=as_object(agent.get("model_info")).get("name"), task=task
+    )
+    run.name, run.identity = (
+        as_text(result.get("trial_name")) or trial.name,
+        model.identity_of(run.identity, result, trial.name),
+    )
+    run.exit_reason = as_text(as_object(result.get("exception_info")).get("exception_type"))
+    counts = [as_count(spent.get(key)) for key in ("n_input_tokens", "n_output_tokens", "n_cache_tokens")]
+    if any(counts) and not (run.stated and run.stated.prompt_tokens):
+        missing = run.stated.missing if run.stated else []
+        run.stated = Stated(
+            "result.json",
+            None,
+            counts[0],
+            counts[1],
+            counts[2],
+            cost=model.as_amount(spent.get("cost_usd")),
+            missing=missing,
+        )
+    rewards = as_object(as_object(result.get("verifier_result")).get("rewards"))
+    for path in () if rewards else sorted(trial.glob("verifier/reward.*"))[:1]:
+        value = parse(read_text(path))
+        rewards = as_object(value) or {"reward": value}
+    scores = [
+        value
+        for value in ([rewards["reward"]] if "reward" in rewards else rewards.values())
+        if type(value) in (int, float)
+    ]
+    if scores:
+        run.grade = Grade(now(), "harbor", all(score >= 1 for score in scores), details={"rewards": rewards})
+    return run

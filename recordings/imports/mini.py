@@ -1,0 +1,90 @@
+"""mini-swe-agent trajectories, of versions 1 and 2."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from seamtap.recordings.dialects.responses import read_item
+from seamtap.recordings.imports import model
+from seamtap.recordings.imports.model import Dialogue, ImportedRun
+from seamtap.recordings.imports.sources import Sources, read_json
+from seamtap.recordings.jsonvalues import Json, as_count, as_object, as_objects, as_text, parse
+from seamtap.recordings.records import Stated
+
+
+def read(sources: Sources) -> Iterator[ImportedRun]:
+    for path in sources.files(".json"):
+        document = read_json(path)
+        messages = as_objects(document if isinstance(document, list) else as_object(document).get("messages"))
+        if messages and "role" in messages[0] and (isinstance(document, list) or "info" in document):
+            yield _run(path, document, messages)
+        else:
+            sources.pass_over(path, "a mini-swe-agent trajectory: it has no `info` and `messages`")
+
+
+def _run(path: Path, document: Any, messages: list[Json]) -> ImportedRun:
+    info = as_object(as_object(document).get("info"))
+    name = as_text(as_object(as_object(info.get("config")).get("model")).get("model_name")) or None
+    dialogue = Dialogue()
+    for message in messages:
+        _add(dialogue, message, name)
+    stem = path.name.removesuffix(".json").removesuffix(".traj")
+    task = as_text(as_object(document).get("instance_id")) or (stem if "__" in stem else None)
+    totals, submission = as_object(info.get("model_stats")), info.get("submission")
+    is_patch = isinstance(submission, str) and (
+        "diff --git" in submission or (task is not None and not submission.strip())
+    )
+    return ImportedRun(
+        name=task or stem,
+        identity=model.identity_of(document, task),
+        labels=model.known_labels(harness="mini-swe-agent", model=name, task=task),
+        calls=dialogue.calls,
+        closing=dialogue.closing(),
+        stated=Stated(path.name, as_count(totals.get("api_calls")), cost=model.as_amount(totals.get("instance_cost")))
+        if totals
+        else None,
+        exit_reason=as_text(info.get("exit_status")),
+        patch=submission if is_patch else None,
+        config=model.known_labels(harness_version=info.get("mini_version")),
+    )
+
+
+def _add(dialogue: Dialogue, message: Json, name: str | None) -> None:
+    extra, role = as_object(message.get("extra")), message.get("role")
+    stored = extra.get("response")
+    response = (
+        message
+        if message.get("object") == "response"
+        else as_object(parse(stored) if isinstance(stored, str) else stored)
+    )
+    choice = next(iter(as_objects(response.get("choices"))), {})
+    details: Json = {"usage": _usage(response), "model": name or as_text(response.get("model")) or None}
+    details |= {"finish_reason": choice.get("finish_reason"), "time": model.as_time(extra.get("timestamp"))}
+    if role == "assistant" or response is message:
+        dialogue.call(_reply(message), **details)
+        return
+    if stored is not None:  # a reply that could not be used: it was paid for, and then left out of the history
+        dialogue.call(_reply(as_object(choice.get("message")) or response), is_kept=False, **details)
+    if role == "tool" or message.get("type") == "function_call_output":
+        dialogue.result(
+            as_text(message.get("tool_call_id") or message.get("call_id")),
+            message.get("content", message.get("output")),
+        )
+    elif role != "exit":
+        dialogue.say(as_text(role) or "user", message.get("content"))
+
+
+def _reply(message: Json) -> Json:
+    if items := [read_item(item).choice() for item in as_objects(message.get("output"))]:  # the Responses API
+        calls = [(call.id, call.name, call.arguments) for item in items for call in item.tool_calls]
+        return model.assistant("".join(item.text for item in items), list(calls))
+    reply = model.assistant(message.get("content"), reasoning=message.get("reasoning_content"))
+    return reply | ({"tool_calls": message["tool_calls"]} if message.get("tool_calls") else {})
+
+
+def _usage(response: Json) -> Json | None:
+    usage = as_object(response.get("usage"))
+    if "prompt_tokens" in usage or not usage:
+        return usage or None
+    cached = as_object(usage.get("input_tokens_details")).get("cached_tokens")
+    return model.chat_usage(usage.get("input_tokens"), usage.get("output_tokens"), cached)

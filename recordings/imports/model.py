@@ -1,0 +1,127 @@
+"""What a reader of another format gives back, before anything is written."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from seamtap.recordings.jsonvalues import Json, as_json_text, as_text
+from seamtap.recordings.records import Grade, Stated
+
+
+@dataclass
+class ImportedCall:
+    messages: list[Json]  # its prompt, as chat messages
+    reply: Json
+    usage: Json | None = None  # as in a chat completion
+    model: str | None = None
+    finish_reason: str | None = None
+    tools: list[Json] = field(default_factory=list)
+    time: datetime | None = None
+    latency_ms: float | None = None
+    agent: str | None = None  # set for a sub-agent
+    stands_for: int = 1
+
+
+@dataclass
+class ImportedRun:
+    name: str  # a hint; the stored name also has part of the identity
+    identity: str  # a digest of the source, so that importing it again changes nothing
+    labels: dict[str, str]
+    calls: list[ImportedCall] = field(default_factory=list)
+    closing: list[Json] = field(default_factory=list)  # messages after the last call
+    stated: Stated | None = None
+    exit_reason: str = ""
+    patch: str | None = None
+    grade: Grade | None = None
+    config: Json = field(default_factory=dict)
+
+
+@dataclass
+class Attestation:
+    """A grade for runs that are already there, found by their task or by their name or case."""
+
+    grade: Grade
+    where: str  # the file, for messages
+    task: str | None = None
+    run: str | None = None
+
+
+@dataclass
+class Dialogue:
+    """Builds calls from a history that is told once, in order."""
+
+    calls: list[ImportedCall] = field(default_factory=list)
+    messages: list[Json] = field(default_factory=list)
+
+    def say(self, role: str, content: Any, **more: Any) -> None:
+        self.messages.append({"role": role, "content": content, **more})
+
+    def result(self, call_id: str | None, content: Any) -> None:
+        if call_id:
+            self.say("tool", content, tool_call_id=call_id)
+        else:
+            self.say("user", content)
+
+    def call(self, reply: Json, *, is_kept: bool = True, **more: Any) -> None:
+        self.calls.append(ImportedCall(self.messages.copy(), reply, **more))
+        if is_kept:
+            self.messages.append(reply)
+
+    def closing(self) -> list[Json]:
+        last = self.calls[-1] if self.calls else None
+        after = self.messages[len(last.messages) :] if last else []
+        return [message for message in after if last and message is not last.reply]
+
+
+def assistant(content: Any, calls: list[tuple[str, str, Any]] | None = None, reasoning: Any = None) -> Json:
+    """A reply. Each of `calls` is an id, a tool's name and its arguments."""
+    message: Json = {"role": "assistant", "content": content}
+    if calls:
+        message["tool_calls"] = [
+            {"id": identifier, "type": "function", "function": {"name": name, "arguments": as_json_text(arguments)}}
+            for identifier, name, arguments in calls
+        ]
+    return message | ({"reasoning": reasoning} if as_text(reasoning) else {})
+
+
+def chat_usage(prompt: Any, completion: Any, cached: Any = None) -> Json | None:
+    if prompt is None and completion is None:
+        return None
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # a lone surrogate
+        return json.dumps(value, separators=(",", ":")).encode()
+
+
+def identity_of(*sources: Any) -> str:
+    return hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()
+
+
+def as_amount(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and 0 <= value < 1e15 and math.isfinite(value) else None
+
+
+def as_time(value: Any) -> datetime | None:
+    """Seconds since 1970, or a date with its time zone. One without could be any of a day's worth of moments."""
+    try:
+        moment = datetime.fromisoformat(value) if isinstance(value, str) else datetime.fromtimestamp(value, UTC)
+        return moment.astimezone(UTC) if moment.tzinfo else None
+    except (ValueError, TypeError, OverflowError, OSError):
+        return None
+
+
+def known_labels(**labels: Any) -> dict[str, str]:
+    return {key: value for key, value in labels.items() if as_text(value)}

@@ -1,0 +1,191 @@
+"""OpenHands: benchmark output.jsonl, an SDK conversation's folder, legacy event lists, and completion logs."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from seamtap.recordings.dialects.chat import content_text
+from seamtap.recordings.imports import model
+from seamtap.recordings.imports.model import Dialogue, ImportedCall, ImportedRun
+from seamtap.recordings.imports.sources import Sources, read_json, read_json_lines
+from seamtap.recordings.jsonvalues import Json, as_count, as_object, as_objects, as_text, parse
+from seamtap.recordings.records import Stated
+
+_EXPECTED = "an OpenHands output.jsonl, conversation, event list or completion log"
+_FAILED = "[An error occurred during execution.]\n"
+_NOT_FROM_THE_MODEL = ("change_agent_state", "recall", "system", "condensation", "null")
+
+
+def read(sources: Sources) -> Iterator[ImportedRun]:
+    logs: dict[Path, list[Json]] = defaultdict(list)
+    conversations: dict[Path, None] = {}
+    for path in sources.files(".json", ".jsonl"):
+        if path.suffix == ".jsonl":
+            rows = [row for _, row in read_json_lines(path) if {"instance_id", "history"} <= as_object(row).keys()]
+            yield from (_attempt(path, row) for row in rows)
+            if not rows:
+                sources.pass_over(path, _EXPECTED)
+        elif path.name == "base_state.json" or path.parent.name == "events":
+            conversations[path.parent.parent if path.parent.name == "events" else path.parent] = None
+        elif {"messages", "response"} <= as_object(document := read_json(path)).keys():
+            logs[path.parent].append(document)
+        elif any("source" in event for event in as_objects(document)):
+            yield _from_events(path.stem, as_objects(document), [], path.name)
+        else:
+            sources.pass_over(path, _EXPECTED)
+    yield from map(_conversation, conversations)
+    yield from (_from_logs(folder, each) for folder, each in logs.items())
+
+
+def _attempt(path: Path, row: Json) -> ImportedRun:
+    task, metadata = as_text(row["instance_id"]), as_object(row.get("metadata"))
+    run = _from_events(task, as_objects(row["history"]), [as_object(row.get("metrics"))], path.name)
+    name = as_object(metadata.get("llm") or metadata.get("llm_config")).get("model")
+    attempt = as_count(row.get("attempt"))
+    run.labels |= model.known_labels(task=task, model=name, attempt=attempt and str(attempt))
+    run.identity = model.identity_of(run.identity, task, attempt)  # the same row in two of the files is one run
+    patch = as_object(row.get("test_result")).get("git_patch")
+    run.patch, run.exit_reason = patch if isinstance(patch, str) else None, as_text(row.get("error"))[:300]
+    return run
+
+
+def _conversation(folder: Path) -> ImportedRun:
+    state = as_object(read_json(folder / "base_state.json")) if (folder / "base_state.json").is_file() else {}
+    files = sorted(folder.glob("events/*.json"), key=lambda path: (len(path.name), path.name))
+    stats = as_object(state.get("stats"))
+    metrics = as_objects(list(as_object(stats.get("usage_to_metrics") or stats.get("service_to_metrics")).values()))
+    run = _from_events(
+        folder.resolve().name, [as_object(read_json(path)) for path in files], metrics, "base_state.json"
+    )
+    run.labels |= model.known_labels(model=as_object(as_object(state.get("agent")).get("llm")).get("model"))
+    return run
+
+
+def _from_logs(folder: Path, logs: list[Json]) -> ImportedRun:
+    """A file for each call, and a folder for each run."""
+    logs = sorted(logs, key=lambda log: model.as_amount(log.get("timestamp")) or 0)
+    calls = []
+    for log in logs:
+        response = as_object(parse(log["response"]) if isinstance(log["response"], str) else log["response"])
+        choice, seconds = next(iter(as_objects(response.get("choices"))), {}), model.as_amount(log.get("latency_sec"))
+        call = ImportedCall(
+            as_objects(log["messages"]), as_object(choice.get("message")), as_object(response.get("usage")) or None
+        )
+        call.model, call.finish_reason = as_text(response.get("model")) or None, choice.get("finish_reason")
+        call.tools, call.time = as_objects(log.get("tools")), model.as_time(log.get("timestamp"))
+        call.latency_ms = seconds and round(seconds * 1000, 1)
+        calls.append(call)
+    labels = model.known_labels(harness="openhands", model=calls[0].model)
+    return ImportedRun(folder.resolve().name, model.identity_of(logs), labels, calls)
+
+
+def _from_events(name: str, events: list[Json], metrics: list[Json], source: str) -> ImportedRun:
+    usages = {as_text(each.get("response_id")): each for one in metrics for each in as_objects(one.get("token_usages"))}
+    teller = _Teller(usages)
+    for event in events:
+        teller.sdk_event(event) if "kind" in event else teller.legacy_event(event)
+    dialogue = teller.dialogue
+    closing = dialogue.closing()
+    for identifier, usage in usages.items():  # calls that left no event, such as a condenser's
+        if identifier not in teller.replies:
+            note = [{"role": "user", "content": f"(call {identifier}, whose prompt the file does not have)"}]
+            dialogue.calls.append(
+                ImportedCall(note, model.assistant("(not in the file)"), _usage(usage), usage.get("model"))
+            )
+    totals = [total for each in metrics if (total := as_object(each.get("accumulated_token_usage")))]
+    prompt, completion = (
+        sum(as_count(each.get(key)) or 0 for each in totals) for key in ("prompt_tokens", "completion_tokens")
+    )
+    cost = sum(model.as_amount(each.get("accumulated_cost")) or 0 for each in metrics) or None
+    stated = Stated(source, None, as_count(prompt), as_count(completion), cost=cost) if prompt or completion else None
+    return ImportedRun(
+        name, model.identity_of(events, metrics), {"harness": "openhands"}, dialogue.calls, closing, stated
+    )
+
+
+def _usage(usage: Json) -> Json | None:
+    return model.chat_usage(usage.get("prompt_tokens"), usage.get("completion_tokens"), usage.get("cache_read_tokens"))
+
+
+class _Teller:
+    """Retells events as chat messages. Actions that share a response id are one call."""
+
+    def __init__(self, usages: dict[str, Json]) -> None:
+        self.dialogue = Dialogue()
+        self.replies: dict[str, Json] = {}
+        self._usages = usages
+        self._call_ids: dict[Any, str] = {}
+
+    def _reply(self, identifier: str, message: Json, usage: Json | None = None) -> None:
+        if identifier in self.replies:
+            self.replies[identifier].setdefault("tool_calls", []).extend(message.get("tool_calls", []))
+            return
+        if identifier:
+            self.replies[identifier] = message
+        known = self._usages.get(identifier, {})
+        self.dialogue.call(message, usage=usage or _usage(known), model=as_text(known.get("model")) or None)
+
+    def sdk_event(self, event: Json) -> None:
+        kind, identifier, call_id = (
+            event["kind"],
+            as_text(event.get("llm_response_id")),
+            as_text(event.get("tool_call_id")),
+        )
+        if kind == "SystemPromptEvent":
+            self.dialogue.say("system", as_text(as_object(event.get("system_prompt")).get("text")))
+        elif kind == "MessageEvent":
+            text = content_text(as_object(event.get("llm_message")).get("content"))
+            self._reply(identifier, model.assistant(text)) if event.get("source") == "agent" else self.dialogue.say(
+                "user", text
+            )
+        elif kind == "ActionEvent":
+            made = as_object(event.get("tool_call"))
+            action = {key: value for key, value in as_object(event.get("action")).items() if key != "kind"}
+            call = (
+                call_id,
+                as_text(event.get("tool_name")),
+                as_object(made.get("function", made)).get("arguments", action),
+            )
+            self._reply(
+                identifier, model.assistant(content_text(event.get("thought")), [call], event.get("reasoning_content"))
+            )
+        elif kind == "ObservationEvent":
+            seen = as_object(event.get("observation"))
+            text = content_text(seen.get("content")) or as_text(seen.get("output") or seen.get("message"))
+            self.dialogue.result(
+                call_id, _outcome(text, seen.get("exit_code"), bool(seen.get("is_error") or seen.get("error")))
+            )
+        elif kind in ("AgentErrorEvent", "UserRejectObservation"):
+            self.dialogue.result(call_id, _FAILED + as_text(event.get("error") or event.get("rejection_reason")))
+
+    def legacy_event(self, event: Json) -> None:
+        action, arguments = event.get("action"), as_object(event.get("args"))
+        if action == "system" or (action == "message" and event.get("source") != "agent"):
+            self.dialogue.say("system" if action == "system" else "user", arguments.get("content"))
+        elif isinstance(action, str) and action not in _NOT_FROM_THE_MODEL and event.get("source") == "agent":
+            response = as_object(as_object(event.get("tool_call_metadata")).get("model_response"))
+            call_id = self._call_ids[str(event.get("id"))] = f"event-{event.get('id')}"
+            given = {key: value for key, value in arguments.items() if key != "thought" and value not in (None, "")}
+            message = model.assistant(arguments.get("thought"), [(call_id, action, given)])
+            identifier = as_text(response.get("id"))
+            if not identifier:  # a plain message names no response, but the usages are in order
+                identifier = next((each for each in self._usages if each not in self.replies), "")
+            self._reply(
+                identifier,
+                model.assistant(arguments.get("content")) if action == "message" else message,
+                as_object(response.get("usage")),
+            )
+        elif "observation" in event and (call_id := self._call_ids.get(str(event.get("cause")), "")):
+            extras = as_object(event.get("extras"))
+            code = as_object(extras.get("metadata")).get("exit_code", extras.get("exit_code"))
+            self.dialogue.result(
+                call_id, _outcome(as_text(event.get("content")), code, event["observation"] == "error")
+            )
+
+
+def _outcome(text: str, exit_code: Any, is_error: bool) -> str:
+    """In the words that OpenHands uses to its model."""
+    if type(exit_code) is int:
+        return f"{text}\n[Command finished with exit code {exit_code}]"
+    return _FAILED + text if is_error else text

@@ -1,0 +1,280 @@
+"""Writing an import into a recording set. All of its sources are read before any of it shows."""
+
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from seamtap.recordings import names
+from seamtap.recordings.blobs import pack
+from seamtap.recordings.errors import SeamtapError, TooLarge, WrongUsage
+from seamtap.recordings.imports import FORMATS, atif, mini, model, openhands, sweagent, swebench, table
+from seamtap.recordings.imports.model import Attestation, ImportedCall, ImportedRun
+from seamtap.recordings.imports.sources import Sources
+from seamtap.recordings.jsonvalues import well_formed
+from seamtap.recordings.logfile import require_writable_set
+from seamtap.recordings.meter import Meter, request_fields
+from seamtap.recordings.reader import Run, case_id, read_run, run_folders
+from seamtap.recordings.records import (
+    CLOSING_MESSAGES,
+    MAX_BODY_BYTES,
+    End,
+    Event,
+    Grade,
+    Patch,
+    Request,
+    Response,
+    now,
+)
+from seamtap.recordings.rows import run_columns
+from seamtap.recordings.writer import RunWriter
+
+_RUN_READERS = {
+    "mini-swe-agent": mini.read,
+    "swe-agent": sweagent.read,
+    "openhands": openhands.read,
+    "atif": atif.read,
+    "table": table.read,
+}
+_JSON = {"content-type": "application/json"}
+
+
+@dataclass
+class Imported:
+    runs: int = 0
+    grades: int = 0  # attached to runs that were there
+    unchanged: int = 0  # runs and grades that an earlier import had brought
+    warnings: list[str] = field(default_factory=list)
+
+
+def import_files(
+    kind: str,
+    paths: Sequence[str | os.PathLike[str]],
+    out: str | os.PathLike[str],
+    labels: dict[str, str] | None = None,
+) -> Imported:
+    """`labels` go on each new run, over those that its file implies. For grades, they say which runs are meant."""
+    if kind not in FORMATS:
+        raise WrongUsage(f"{kind!r} is not one of: {', '.join(FORMATS)}")
+    root, labels, result = Path(out), dict(labels or {}), Imported()
+    sources = Sources([Path(path) for path in paths], result.warnings.append)
+    sources.files()  # a path that does not exist is reported before a folder is made
+    is_new = not root.exists()
+    require_writable_set(root)
+    try:
+        existing = [read_run(folder, calls=False) for folder in run_folders(root)]
+        if kind in _RUN_READERS:
+            _add_runs(root, _RUN_READERS[kind](sources), labels, existing, result)
+        elif kind == "swebench":
+            _add_verdicts(root, list(swebench.read(sources)), labels, existing, result)
+        else:
+            found = (
+                table.read_labels(sources, labels.pop("reviewer", None))
+                if kind == "labels"
+                else swebench.read_references(sources)
+            )
+            _add_remarks(list(found), labels, existing, result)
+        if not (result.runs or result.grades or result.unchanged):
+            raise SeamtapError(f"nothing to import as {kind} was found in {', '.join(map(str, sources.paths))}")
+    finally:
+        if is_new and not any(root.iterdir()):
+            root.rmdir()
+    return result
+
+
+def _add_runs(
+    root: Path, runs: Iterable[ImportedRun], labels: dict[str, str], existing: list[Run], result: Imported
+) -> None:
+    identities = {run.id for run in existing}
+    earlier = {frozenset(run.labels.items()) for run in existing if "task" in run.labels}
+    bare_verdicts = {run.labels.get("task") for run in existing if run.config.get("outcome_only")}
+    twins = orphans = 0
+    with tempfile.TemporaryDirectory(prefix=".import-", dir=root) as staging:
+        for run in runs:
+            run.labels = _storable(run.labels | labels)
+            run.identity = model.identity_of(run.identity, run.labels)[:32]
+            if run.identity in identities:
+                result.unchanged += 1
+                continue
+            identities.add(run.identity)
+            twins += frozenset(run.labels.items()) in earlier
+            orphans += bool(run.calls) and run.labels.get("task") in bare_verdicts
+            _write_run(Path(staging), run, result.warnings.append)
+        for folder in list(Path(staging).iterdir()):
+            folder.rename(root / folder.name)
+            result.runs += 1
+    if twins:
+        result.warnings.append(
+            f"{twins} of the new runs have the labels of earlier ones, and count as further repetitions"
+        )
+    if orphans:
+        result.warnings.append(
+            f"{orphans} of the new runs have a task whose grade was imported as a run of its own; "
+            "import trajectories before their grades"
+        )
+
+
+def _storable(value: Any) -> Any:
+    """`value` without lone surrogates, which a record cannot hold."""
+    if isinstance(value, dict):
+        return {well_formed(key): _storable(item) for key, item in value.items()}
+    return (
+        list(map(_storable, value))
+        if isinstance(value, list)
+        else well_formed(value)
+        if isinstance(value, str)
+        else value
+    )
+
+
+def _storable_record(record: Any) -> Any:
+    return msgspec.structs.replace(record, **_storable(msgspec.structs.asdict(record)))
+
+
+def _write_run(root: Path, run: ImportedRun, warn: Callable[[str], None]) -> None:
+    name = f"{re.sub(r'[^A-Za-z0-9_.-]+', '-', run.name)[:80].strip('.-')}-{run.identity[:10]}"
+    with RunWriter(
+        root, name if names.is_run_name(name) else f"run-{name}", evidence="imported", run_id=run.identity
+    ) as writer:
+        writer.start(run.labels, _storable(run.config))
+        encoded: dict[int, msgspec.Raw] = {}
+        for call in run.calls:
+            _write_call(writer, call, encoded)
+        notes = [
+            run.closing and Event(now(), CLOSING_MESSAGES, {"messages": run.closing}),
+            run.stated,
+            run.patch is not None and Patch(pack(well_formed(run.patch).encode(), 1 << 20)),
+            run.exit_reason and End(now(), run.exit_reason),
+        ]
+        writer.note(*(_storable_record(note) for note in notes if note))
+        if run.grade:
+            writer.attest(_storable_record(run.grade), "imported")
+    for message in (
+        run_columns(read_run(writer.folder, calls=False), writer.tally)["disagreements"] if run.calls else ()
+    ):
+        warn(message)
+
+
+def _write_call(writer: RunWriter, call: ImportedCall, encoded: dict[int, msgspec.Raw]) -> None:
+    """As a chat exchange, so that everything that reads a recording reads an import too."""
+    for message in call.messages:
+        if id(message) not in encoded:
+            encoded[id(message)] = msgspec.Raw(model.encode(message))
+    tools = {"tools": msgspec.Raw(model.encode(call.tools))} if call.tools else {}
+    body = msgspec.json.encode(
+        {"model": _storable(call.model), "messages": [encoded[id(each)] for each in call.messages], **tools}
+    )
+    answer = model.encode(
+        {"choices": [{"message": call.reply, "finish_reason": call.finish_reason}], "usage": call.usage}
+    )
+    if max(len(body), len(answer)) > MAX_BODY_BYTES:
+        raise TooLarge(f"a call of {writer.name} is over {MAX_BODY_BYTES >> 20} MB")
+    stored, members = writer.pool.store(body)
+    headers = {"x-agent-id": call.agent} if call.agent else {}
+    request = Request(
+        writer.next_call, call.time, "POST", "/v1/chat/completions", "chat", headers, stored, stands_for=call.stands_for
+    )
+    request.model, request.stream = request_fields(body, members)
+    writer.request(request)
+    meter = Meter("chat", None, _JSON)
+    meter.feed(answer)
+    meter.flush()
+    writer.response(
+        Response(
+            call=request.call,
+            status=None,
+            end="finished",
+            latency_ms=call.latency_ms,
+            body=pack(answer, 512),
+            **meter.fields("finished"),
+        )
+    )
+
+
+def _by_task(existing: list[Run], labels: dict[str, str]) -> dict[str | None, list[Run]]:
+    found = defaultdict(list)
+    for run in existing:
+        if labels.items() <= run.labels.items():
+            found[run.labels.get("task")].append(run)
+    return found
+
+
+def _add_verdicts(
+    root: Path, verdicts: list[Attestation], labels: dict[str, str], existing: list[Run], result: Imported
+) -> None:
+    """A verdict attaches to the one run with its task and `labels`, or else becomes a run that has only an outcome."""
+    candidates, by_task = _by_task(existing, labels), defaultdict(list)
+    for verdict in sorted(verdicts, key=lambda each: each.grade.grader, reverse=True):  # an instance's own report last
+        by_task[verdict.task or ""].append(verdict)
+    for task, given in by_task.items():
+        if len(candidates[task]) > 1:
+            listed = ", ".join(run.name for run in candidates[task][:3])
+            raise SeamtapError(f"{len(candidates[task])} runs have the task {task} ({listed}); say which with --label")
+        if len({each.grade.grader for each in given}) < len(given) or {each.grade.resolved for each in given} >= {
+            True,
+            False,
+        }:
+            raise SeamtapError(
+                f"{given[0].where} and {given[-1].where} both grade {task}; "
+                "import each evaluation by itself, with its --label"
+            )
+    bare = [task for task in by_task if not candidates[task]]
+    runs = [
+        ImportedRun(
+            task,
+            model.identity_of("swebench", task),
+            {"task": task},
+            grade=by_task[task].pop(0).grade,
+            config={"outcome_only": True},
+        )
+        for task in bare
+    ]
+    _add_runs(root, runs, labels, existing, result)
+    candidates = (
+        _by_task([read_run(folder, calls=False) for folder in run_folders(root)], labels) if bare else candidates
+    )
+    for task, given in by_task.items():
+        for verdict in given:
+            _attach(candidates[labels.get("task", well_formed(task))][0], verdict.grade, result)
+
+
+def _add_remarks(remarks: list[Attestation], labels: dict[str, str], existing: list[Run], result: Imported) -> None:
+    """A review is for the run that it names. A reference patch is for every run of its task."""
+    by_task = _by_task(existing, labels)
+    by_name = {name: run for run in existing for name in (run.name, case_id(run))}
+    for remark in remarks:
+        if remark.task is None and remark.run not in by_name:
+            raise SeamtapError(f"{remark.where}: the set has no case or run named {remark.run!r}")
+    latest = {
+        (remark.task, remark.run, (review := remark.grade.review) and (review.reviewer, review.settled)): remark
+        for remark in remarks
+    }
+    for remark in latest.values():
+        for run in by_task[remark.task] if remark.task else [by_name[remark.run or ""]]:
+            _attach(run, remark.grade, result)
+    if remarks and not (result.grades or result.unchanged):
+        raise SeamtapError("no run has any of those tasks as its `task` label")
+
+
+def _attach(run: Run, grade: Grade, result: Imported) -> None:
+    def content(each: Grade) -> bytes:
+        return msgspec.json.encode((each.grader, each.resolved, each.details, each.reference_files, each.review))
+
+    def author(each: Grade) -> object:
+        return each.grader, each.review and (each.review.reviewer, each.review.settled)
+
+    grade = _storable_record(grade)
+    earlier = [each for each in run.grades if author(each) == author(grade)]
+    if earlier and content(earlier[-1]) == content(grade):
+        result.unchanged += 1
+        return
+    with RunWriter(run.folder.parent, run.name) as writer:
+        writer.attest(grade, "graded" if grade.review else "imported")
+    run.grades.append(grade)
+    result.grades += 1
