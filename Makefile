@@ -3,7 +3,7 @@ PYTHON ?= $(shell python3.11 -c "" 2>/dev/null && echo python3.11 || echo python
 BIN := $(CURDIR)/.venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: install demo test lint test-real test-agents bench bench-proxy clean
+.PHONY: install demo test lint test-real test-agents bench bench-proxy bench-rules clean
 
 install: .venv/.installed
 
@@ -28,7 +28,13 @@ test-real: .venv/.test .venv-mini/.installed
 test-agents: .venv/.test .venv-mini/.installed .venv-opencode/.installed
 	unshare --map-root-user --net sh -c 'ip link set lo up && "$$0" -m pytest -s tests/real/test_agents.py $(ARGS)' "$(BIN)/python"
 
-bench: bench-proxy
+bench: bench-proxy bench-rules
+
+# STEPS is a file of labelled steps, as docs/metrics.md describes. Without it, only the simulation runs.
+STEPS ?= $(wildcard ../shared/data/public/labelled-steps/repairagent.jsonl)
+bench-rules: .venv/.installed
+	$(BIN)/python -m benchmarks.coverage
+	$(if $(STEPS),$(BIN)/python -m benchmarks.stall_rules $(STEPS))
 
 # The baseline is mitmproxy 12, which needs Python 3.12 or later. MITMDUMP names one that is already installed.
 MITMDUMP ?= .venv-mitm12/bin/mitmdump

@@ -19,11 +19,21 @@ from seamtap.recordings.rows import Row
 
 CLAIMS_FORMAT = 1
 
+_RUN_KEYS: tuple[str, ...] = ("run", "labels", "calls", "prompt_tokens", "completion_tokens", "cached_tokens", "tokens")
+_RUN_KEYS += ("unmetered_calls", "refused_calls", "lower_bound", "resolved", "evidence", "totals_from")
+_RULE_BASED = ("stalled_runs", "failures")
+
+
+def _runs(runs: Sequence[Summary]) -> list[Row]:
+    return [{key: run.row[key] for key in _RUN_KEYS} for run in runs]
+
+
+def _analyze(runs: Sequence[Summary], by: Sequence[str]) -> list[Row]:
+    return [{key: value for key, value in row.items() if key not in _RULE_BASED} for row in overview(runs, by)]
+
+
 # A changed definition gets a new version here, and the old one stays, so that old claims keep checking.
-METRICS: dict[tuple[str, int], Callable[..., list[Row]]] = {
-    ("runs", 1): lambda runs: [run.row for run in runs],
-    ("analyze", 1): overview,
-}
+METRICS: dict[tuple[str, int], Callable[..., list[Row]]] = {("runs", 1): _runs, ("analyze", 1): _analyze}
 
 
 class Figure(msgspec.Struct):

@@ -4,7 +4,7 @@ import re
 
 # A unified diff's file headers, git's own (all that a binary file or a rename has), and those of apply_patch.
 _HEADER = re.compile(
-    r'^--- "?(?:a/)?([^\t\r\n"]+).*\n\+\+\+ "?(?:b/)?([^\t\r\n"]+)'
+    r'^--- "?(?:a/)?([^\t\r\n"]++).*+\n\+\+\+ "?(?:b/)?([^\t\r\n"]+)'
     r'|^diff --git "?a/([^\r\n]{1,1000}?)"? "?b/([^\r\n"]+)'
     r"|^\*\*\* (?:Update File|Add File|Delete File|Move to): ([^\r\n]+)",
     re.M,

@@ -2,14 +2,16 @@
 
 import itertools
 import json
+from types import MappingProxyType
 
 from seamtap.proxy.exchange import Exchange
+from seamtap.recordings import read_run
 from seamtap.recordings.chain import SEAL_SIZE, link
 from seamtap.recordings.dialects import api_of
 from seamtap.recordings.meter import request_fields
 from seamtap.recordings.records import Request, now
 from seamtap.recordings.writer import RunWriter
-from tests.support import CHAT, ask, completion
+from tests.support import CHAT, ask, completion, usage
 
 
 def as_bytes(body):
@@ -51,3 +53,82 @@ def reseal(path, change):
         chain = link(chain, line[:-SEAL_SIZE])
         sealed.append(line[:-SEAL_SIZE] + b',"chain":"%b"}\n' % chain.encode())
     path.write_bytes(b"".join(sealed))
+
+
+class Agent:
+    """Plays a conversation into a run, as an agent on one of the three APIs would. Each call costs 100 + 10 tokens."""
+
+    PATHS = MappingProxyType({"chat": CHAT, "messages": "/v1/messages", "responses": "/v1/responses"})
+
+    def __init__(self, writer, api="chat", system="You fix bugs.", task="Fix add().", tools=("bash",), headers=None):
+        self.writer, self.api, self.system, self.tools, self.headers = writer, api, system, tools, headers
+        self.history = [{"role": "user", "content": task}]
+
+    def request(self):
+        tools = {"tools": [{"name": name} for name in self.tools]} if self.tools else {}
+        if self.api == "chat":
+            return {"model": "m", "messages": [{"role": "system", "content": self.system}, *self.history], **tools}
+        system, turns = ("system", "messages") if self.api == "messages" else ("instructions", "input")
+        return {"model": "m", system: self.system, turns: list(self.history), **tools}
+
+    def send(self, response, **more):
+        add_call(self.writer, self.request(), response, self.PATHS[self.api], headers=self.headers, **more)
+
+    def say(self, text, answer=None, finish="stop"):
+        self._reply(text, [], finish)
+        self.history += [{"role": "user", "content": answer}] if answer is not None else []
+
+    def do(self, tool, arguments, result=""):
+        self.do_all([(tool, arguments, result)])
+
+    def run(self, command, output="", code=0):
+        self.do("bash", {"command": command}, json.dumps({"returncode": code, "output": output}))
+
+    def do_all(self, actions):
+        calls = [(f"c{self.writer.next_call}-{n}", tool, arguments) for n, (tool, arguments, _) in enumerate(actions)]
+        self._reply(f"Thought number {self.writer.next_call}.", calls, "stop")
+        for (identifier, _, _), (_, _, result) in reversed(list(zip(calls, actions, strict=True))):
+            self.history.append(
+                {
+                    "chat": {"role": "tool", "tool_call_id": identifier, "content": result},
+                    "messages": {
+                        "role": "user",
+                        "content": [{"type": "tool_result", "tool_use_id": identifier, "content": result}],
+                    },
+                    "responses": {"type": "function_call_output", "call_id": identifier, "output": result},
+                }[self.api]
+            )
+
+    def _reply(self, text, calls, finish):
+        counts = {"input_tokens": 100, "output_tokens": 10}
+        if self.api == "chat":
+            made = [
+                {"id": i, "function": {"name": name, "arguments": as_bytes(given).decode()}} for i, name, given in calls
+            ]
+            echoed = [{"role": "assistant", "content": text, "tool_calls": made}]
+            self.send({"choices": [{"message": echoed[0], "finish_reason": finish}], "usage": usage(100, 10)})
+        elif self.api == "messages":
+            made = [{"type": "tool_use", "id": i, "name": name, "input": given} for i, name, given in calls]
+            echoed = [{"role": "assistant", "content": [{"type": "text", "text": text}, *made]}]
+            self.send(echoed[0] | {"stop_reason": finish, "usage": counts})
+        else:
+            made = [
+                {"type": "function_call", "call_id": i, "name": name, "arguments": json.dumps(given)}
+                for i, name, given in calls
+            ]
+            echoed = [
+                {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]},
+                *made,
+            ]
+            self.send({"output": echoed, "status": "completed", "usage": counts})
+        self.history += echoed
+
+
+def play(root, script, name="run", resolved=None, labels=None, **options):
+    """Record `script`, a function of an `Agent`. Returns the run."""
+    with RunWriter(root, name) as writer:
+        writer.start(labels or {}, {})
+        script(Agent(writer, **options))
+        if resolved is not None:
+            writer.grade("test", resolved)
+    return read_run(root / name)

@@ -44,7 +44,7 @@ def test_without_by_there_is_one_row_and_gaps_are_said(study):
     result = seamtap("analyze", study)
     _, row = result.stdout.splitlines()
     assert ">=690" in row
-    assert "2 calls had no final usage" in result.stderr
+    assert "2 runs lacked some token counts" in result.stderr
     assert "1 of 5 runs ungraded" in result.stderr
 
 

@@ -137,6 +137,14 @@ def test_the_reader_in_the_format_document_agrees_with_ours(out):
 
 def test_the_format_document_names_every_field():
     text = FORMAT_DOC.read_text()
-    kinds = [*get_args(records.Record), records.Body, records.Slices, records.Choice, records.ToolCall, records.Limit]
+    kinds = [
+        *get_args(records.Record),
+        records.Body,
+        records.Slices,
+        records.Choice,
+        records.ToolCall,
+        records.Limit,
+        records.Review,
+    ]
     names = [field.name for kind in kinds for field in msgspec.structs.fields(kind)] + list(get_args(records.Ending))
     assert [name for name in names if f"`{name}`" not in text] == []

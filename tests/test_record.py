@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from seamtap.recordings import read_run
+from seamtap.recordings.diffs import patched_files
 from seamtap.recordings.redact import safe_command
 from tests.support import PATIENCE, SEAMTAP, rows
 
@@ -139,3 +140,26 @@ def test_an_interrupted_check_is_no_verdict_and_no_success(command, out):
         process.terminate()
         assert ("--verify command was interrupted" in process.stderr.read(), process.wait(PATIENCE)) == (True, 130)
     assert read_run(out / "run").resolved is None
+
+
+def test_patch_stores_what_changed_committed_or_not_and_leaves_the_repository_alone(command, out, tmp_path):
+    def git(*arguments):
+        return run(
+            ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *arguments], cwd=tmp_path, check=True
+        ).stdout
+
+    assert "needs a git working tree" in run(command("", "--patch"), cwd=tmp_path).stderr
+    for name in ("kept.py", "committed.py", "gone.py"):
+        (tmp_path / name).write_text("old\n")
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "Start")
+    (tmp_path / "kept.py").write_text("the user's own edit\n")
+    script = """
+open("committed.py", "w").write("new\\n"); open("blob.bin", "wb").write(bytes(9)); os.remove("gone.py"); call()
+os.system("git -c user.name=t -c user.email=t@example.com commit -qm Fix committed.py")
+"""
+    run(command(script, "--patch"), cwd=tmp_path)
+    patch = read_run(out / "run").patch
+    assert (patched_files(patch), "GIT binary patch" in patch) == (("blob.bin", "committed.py", "gone.py"), True)
+    assert git("diff", "--cached", "--name-only") == ""

@@ -78,7 +78,8 @@ NOT_RUN = re.compile(
     r"|Please always provide EXACTLY ONE action|Format error|Tool call error|Your output was not formatted correctly"
     r"|Your proposed edit has introduced new syntax error|No replacement was performed|Error validating"
     r"|failed to parse function arguments|unsupported call|The arguments provided to the tool are invalid"
-    r"|Previous response had parsing errors|\[ERROR\] You did not use a tool|Cannot execute '|unknown (tool|command)",
+    r"|Previous response had parsing errors|\[ERROR\] You did not use a tool|Cannot execute '|unknown (tool|command)"
+    r"|tool \S+ not found",
     re.I,
 )
 # How a tool other than a shell starts to say that it did nothing.

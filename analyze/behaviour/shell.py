@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from seamtap.analyze.behaviour import agents
@@ -101,10 +102,16 @@ def _parts(script: str, whole: str) -> Iterator[Effect]:
         elif redirect:
             target = token.strip("'\"")
             if redirect in (">", ">>") and not target.startswith("/dev/") and not target.endswith((".log", ".out")):
-                yield Effect("edit", (target,))
+                # A script that rewrites files is how many agents edit them.
+                yield Effect("edit", (target, *(_rewritten_files(whole))))
             redirect = ""
         else:
             words.append(token.strip("'\""))
+
+
+@lru_cache(maxsize=1)  # asked once for each part of a command
+def _rewritten_files(script: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_QUOTED_PATH.findall(script)))[:20] if _SCRIPT_WRITES.search(script) else ()
 
 
 def _paths(words: list[str]) -> tuple[str, ...]:
@@ -167,7 +174,7 @@ def _code(program: str, arguments: list[str], operands: list[str], whole: str) -
         return effect_of(arguments[1]) if whole.count(" -c ") + whole.count(" -lc ") < 10 else Effect("command")
     if is_inline and program in _INTERPRETERS:
         if _SCRIPT_WRITES.search(whole):
-            return Effect("edit", tuple(dict.fromkeys(_QUOTED_PATH.findall(whole))))
+            return Effect("edit", _rewritten_files(whole))
         return Effect("command", runs_code=True)
     if operands[:1] == ["pip"]:
         return Effect("command")

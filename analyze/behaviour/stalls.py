@@ -75,20 +75,26 @@ class StallDetector:
         self._actions: set[int] = set()
         self._results: set[int] = set()
         self._lines: set[int] = set()
+        self._has_waited = False
         self._open: Stall | None = None
         self._unrecovered: list[Stall] = []
 
     def add(self, step: Step) -> Stall | None:
         """Take the next step, once its result has come or never will. Returns a stall that this step starts."""
-        if step.polling or (step.kind == "finish" and step.result is None):
-            if step.polling:  # what is asked again after a wait may well have a new answer
-                self._recent.clear()
-                self._unchanged.clear()
+        follows_wait, self._has_waited = self._has_waited, step.polling
+        if step.polling:  # what is asked again after a wait may well have a new answer
+            self._recent.clear()
+            self._unchanged.clear()
+            return None
+        if step.kind == "finish" and step.result is None:
             return None
         action = hash((step.action.tool, step.action.text))
         seen = _Seen(step, action, hash((action, step.stable_result)))
         is_new_action, is_progress = action not in self._actions, self._is_progress(step, action)
         self._actions.add(action)
+        if follows_wait and not is_new_action and not is_progress and step.kind != "edit" and not step.rejected:
+            step.polling = True  # the look that the wait was for
+            return None
         self._recent.append(seen)
         if (
             is_new_action
@@ -171,8 +177,8 @@ class StallDetector:
         assert stall
         stall.steps.append(step)
         stall.wasted.append(step)
-        # A cycle's first step recurs before the cycle is whole, so it is first taken for a repeat.
-        if stall.kind == "repeat" and stall.period is None and (period := self._period()) > 1:
+        # Other rules can fire before a cycle has come round often enough to be known for one.
+        if stall.kind != "error_streak" and stall.period is None and (period := self._period()) > 1:
             cycle = [each.step for each in self._recent][-period * self.thresholds.repeats :]
             stall.kind, stall.period = "cycle", period
             stall.wasted += [each for each in cycle[period:] if each not in stall.wasted]

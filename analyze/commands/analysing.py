@@ -198,7 +198,7 @@ def budgets(
         spent = ["runs", "resolved", "ended", "tokens", "median_peak_context", "median_context_growth", "cache_share"]
         print_rows(rows, form, ["labels", *spent, *(["cost", "cost_per_resolved"] if priced else [])])
         click.echo(
-            f"\nThe smallest caps that keep {keep * 100:g}% of resolved runs; and stopping each run at its first stall\n"
+            f"\nSmallest caps that keep {keep * 100:g}% of resolved runs; and stopping each at its first stall\n"
         )
         stop = ["stall_stop_runs", "stall_stop_saves", "stall_stop_share", "stall_stop_loses"]
         print_rows(rows, form, ["labels", *(f"max_{measure}" for measure in spending.MEASURES), *stop])

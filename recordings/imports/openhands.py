@@ -1,6 +1,6 @@
 """OpenHands: benchmark output.jsonl, an SDK conversation's folder, legacy event lists, and completion logs."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -81,18 +81,16 @@ def _from_logs(folder: Path, logs: list[Json]) -> ImportedRun:
 
 
 def _from_events(name: str, events: list[Json], metrics: list[Json], source: str) -> ImportedRun:
-    usages = {as_text(each.get("response_id")): each for one in metrics for each in as_objects(one.get("token_usages"))}
+    usages = [each for one in metrics for each in as_objects(one.get("token_usages"))]
     teller = _Teller(usages)
     for event in events:
         teller.sdk_event(event) if "kind" in event else teller.legacy_event(event)
     dialogue = teller.dialogue
     closing = dialogue.closing()
-    for identifier, usage in usages.items():  # calls that left no event, such as a condenser's
-        if identifier not in teller.replies:
-            note = [{"role": "user", "content": f"(call {identifier}, whose prompt the file does not have)"}]
-            dialogue.calls.append(
-                ImportedCall(note, model.assistant("(not in the file)"), _usage(usage), usage.get("model"))
-            )
+    for number, usage in enumerate(teller.unclaimed_usages(), 1):  # calls that left no event, such as a condenser's
+        note = [{"role": "user", "content": f"(side call {number}, whose prompt the file does not have)"}]
+        called = as_text(usage.get("model")) or None
+        dialogue.calls.append(ImportedCall(note, model.assistant("(not in the file)"), _usage(usage), called))
     totals = [total for each in metrics if (total := as_object(each.get("accumulated_token_usage")))]
     prompt, completion = (
         sum(as_count(each.get(key)) or 0 for each in totals) for key in ("prompt_tokens", "completion_tokens")
@@ -111,19 +109,24 @@ def _usage(usage: Json) -> Json | None:
 class _Teller:
     """Retells events as chat messages. Actions that share a response id are one call."""
 
-    def __init__(self, usages: dict[str, Json]) -> None:
+    def __init__(self, usages: list[Json]) -> None:
         self.dialogue = Dialogue()
-        self.replies: dict[str, Json] = {}
-        self._usages = usages
+        self._usages: dict[str, deque[Json]] = defaultdict(deque)  # some servers give every response the same id
+        for usage in usages:
+            self._usages[as_text(usage.get("response_id"))].append(usage)
+        self._replies: dict[str, Json] = {}
         self._call_ids: dict[Any, str] = {}
 
+    def unclaimed_usages(self) -> list[Json]:
+        return [usage for queue in self._usages.values() for usage in queue]
+
     def _reply(self, identifier: str, message: Json, usage: Json | None = None) -> None:
-        if identifier in self.replies:
-            self.replies[identifier].setdefault("tool_calls", []).extend(message.get("tool_calls", []))
+        earlier, waiting = self._replies.get(identifier), self._usages[identifier]
+        if identifier and earlier and (earlier is self.dialogue.messages[-1] or not waiting):
+            earlier.setdefault("tool_calls", []).extend(message.get("tool_calls", []))
             return
-        if identifier:
-            self.replies[identifier] = message
-        known = self._usages.get(identifier, {})
+        self._replies[identifier] = message
+        known = waiting.popleft() if waiting else {}
         self.dialogue.call(message, usage=usage or _usage(known), model=as_text(known.get("model")) or None)
 
     def sdk_event(self, event: Json) -> None:
@@ -170,7 +173,7 @@ class _Teller:
             message = model.assistant(arguments.get("thought"), [(call_id, action, given)])
             identifier = as_text(response.get("id"))
             if not identifier:  # a plain message names no response, but the usages are in order
-                identifier = next((each for each in self._usages if each not in self.replies), "")
+                identifier = next((each for each, waiting in self._usages.items() if waiting), "")
             self._reply(
                 identifier,
                 model.assistant(arguments.get("content")) if action == "message" else message,

@@ -1,0 +1,172 @@
+import pytest
+
+from seamtap.analyze.behaviour.trace import trace
+from tests.builders import play
+from tests.support import completion, rows, seamtap
+
+
+def stalls(out, script, **options):
+    def finished(agent):
+        script(agent)
+        agent.say("Done.")
+
+    return [(stall.kind, stall.first_call, stall.last_call) for stall in trace(play(out, finished, **options)).stalls]
+
+
+def each(count, act):
+    return lambda agent: [act(agent, n) for n in range(count)]
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+@pytest.mark.parametrize("period", range(1, 9))
+def test_a_cycle_of_unknown_tools_is_found_on_its_third_round(out, api, period):
+    def cycle(rounds):
+        return each(period * rounds, lambda agent, n: agent.do("frob", {"knob": n % period}, f"at {n % period}"))
+
+    assert stalls(out, cycle(2), api=api, name="twice") == []
+    assert stalls(out, cycle(3), api=api) == [("repeat" if period == 1 else "cycle", 1, 3 * period)]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "in 0.{n}1s",
+        "({n}5 ms)",
+        "pid 41{n}",
+        "at 0x7f00{n}abc",
+        "2026-01-02T10:00:0{n}Z",
+        "/tmp/tmpab{n}cdef/x",
+        "request_id: r{n}",
+        "[12:00:0{n}]",
+    ],
+)
+def test_durations_times_and_ids_do_not_hide_a_repeat(out, noise):
+    script = each(
+        3,
+        lambda agent, n: agent.do(
+            "bash", {"command": "make", "description": f"try {n}"}, f"Broken {noise.format(n=n)}"
+        ),
+    )
+    assert stalls(out, script) == [("repeat", 1, 3)]
+
+
+def edit_then_test(agent, n):
+    agent.do("edit", {"path": "a.py", "new": f"v{n}"}, "Edited.")
+    agent.run("pytest", "1 failed", 1)
+
+
+def sleep_then_look(agent, _):
+    agent.run("sleep 30")
+    agent.run("cat build.txt", "building")
+
+
+def unknown_edit_then_test(agent, n):
+    agent.do("mutate", {"to": n}, "ok")
+    agent.run("pytest", f"{n % 3 + 1} failed", 1)
+
+
+NOT_STALLS = {
+    "a test rerun after each edit": each(12, edit_then_test),
+    "the same, by a tool that is not known": each(6, unknown_edit_then_test),
+    "sleeping between looks": each(12, sleep_then_look),
+    "sleeping and looking": each(12, lambda agent, n: agent.run("sleep 5; curl localhost/health", "refused", 7)),
+    "an empty command that waits": each(12, lambda agent, n: agent.do("terminal", {"command": ""}, "")),
+    "a job that is still running": each(12, lambda agent, n: agent.do("job", {"id": 1}, "status: running")),
+    "a tool for waiting": each(12, lambda agent, n: agent.do("write_stdin", {"session_id": 1, "chars": ""}, "")),
+    "a count that rises": each(12, lambda agent, n: agent.run("cat progress", f"{n}% done")),
+    "paging": each(30, lambda agent, n: agent.do("scroll_down", {}, "\n".join(f"{n}{i}: x" for i in range(9)))),
+    "files that read alike": each(4, lambda agent, n: agent.do("read", {"path": f"p{n}/__init__.py"}, "")),
+    "moving many files": each(15, lambda agent, n: agent.run(f"mv a{n} b{n}")),
+    "quiet commands": each(15, lambda agent, n: agent.run(f"chmod +x s{n}")),
+    "different commands that fail": each(5, lambda agent, n: agent.run(f"python t{n}.py", f"Error {n}", 1)),
+    "a few empty searches": each(5, lambda agent, n: agent.run(f"grep w{n} -r .", "", 1)),
+    "a third try that works": each(
+        3, lambda agent, n: agent.run("pip install x", "ok" if n == 2 else "timeout", int(n < 2))
+    ),
+    "rejections within one call": lambda agent: agent.do_all(
+        [("read", {"path": f"{n}"}, "Error: no file") for n in range(4)]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NOT_STALLS)
+def test_what_is_no_stall(out, name):
+    assert stalls(out, NOT_STALLS[name]) == []
+
+
+def test_a_repeat_among_reads_with_no_edit_between(out):
+    script = each(3, lambda agent, n: (agent.run("pytest", "1 failed", 1), agent.run(f"cat f{n}.py", f"code {n}")))
+    assert stalls(out, script) == [("repeat", 1, 5)]
+
+
+def test_an_edit_made_and_undone_over_and_over(out):
+    assert stalls(out, each(6, lambda agent, n: edit_then_test(agent, n % 2))) == [("cycle", 1, 12)]
+
+
+def test_rejected_calls_in_a_row(out):
+    script = each(4, lambda agent, n: agent.do("edit", {"path": "a.py", "old": n}, f"Could not find {n}"))
+    assert stalls(out, script) == [("error_streak", 1, 4)]
+
+
+def test_shifting_reads_of_what_was_read_are_no_progress(out):
+    def read(agent, n):
+        lines = [f"{number}: code" for number in range(n, 100 - n)]
+        agent.do("read", {"path": "a.py", "offset": n}, "\n".join([f"From line {n}", *lines]))
+
+    assert stalls(out, each(12, read)) == [("no_progress", 2, 12)]
+
+
+def test_a_third_try_after_two_failures_counts_without_its_result(out):
+    run = play(out, each(3, lambda agent, n: agent.run("pytest", "1 failed", 1)))
+    assert [(stall.last_call, stall.stop_at) for stall in trace(run).stalls] == [(3, None)]
+
+
+@pytest.mark.parametrize(
+    "reply", ["Try {n}.\n```bash\nmake\n```", "Thought: {n}\nAction: build[all]", "I shall build it."]
+)
+def test_text_agents_loops_are_found(out, reply):
+    assert stalls(out, each(4, lambda agent, n: agent.say(reply.format(n=n), "It broke.")), tools=()) == [
+        ("repeat", 1, 4)
+    ]
+
+
+def test_an_agent_that_keeps_only_its_latest_turns(out):
+    def act(agent, _):
+        agent.say("```bash\nmake\n```", "It broke.")
+        del agent.history[1:-4]
+
+    assert stalls(out, each(8, act), tools=()) == [("repeat", 1, 8)]
+
+
+def test_an_agent_that_writes_its_history_into_one_message(out):
+    def script(agent):
+        for turn in range(6):
+            agent.history = [{"role": "user", "content": "Fix it. So far:" + f" make all, at step {turn}." * turn}]
+            agent.send(completion("```bash\nmake all\n```"))
+
+    assert [(stall.kind, stall.first_call, stall.last_call) for stall in trace(play(out, script, tools=())).stalls] == [
+        ("repeat", 1, 6)
+    ]
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_stall_has_its_range_its_tokens_and_whether_the_run_recovered(out, recovers):
+    def script(agent):
+        agent.run("cat a.py", "code")
+        each(5, lambda agent, n: agent.run("pytest", "1 failed", 1))(agent)
+        if recovers:
+            agent.run("sed -i s/a/b/ a.py")
+        agent.say("Done.")
+
+    play(out, script)
+    (stall,) = rows("stalls", out)
+    assert [stall[key] for key in ("first_call", "last_call", "tokens", "stop_at", "recovered")] == [
+        2,
+        6,
+        440,
+        5,
+        recovers,
+    ]
+    assert rows("runs", out)[0]["failure"] == (None if recovers else "loop_or_budget")
+    assert rows("stalls", out, "--stall", "repeats=6") == []
+    assert "no_progress" in seamtap("stalls", out, "--stall", "repeat=6", status=2).stderr
