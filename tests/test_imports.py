@@ -310,6 +310,10 @@ def test_tables_as_people_save_them(load, out, name, text):
     assert len(found) == len(CLEAN) and all(row in found for row in CLEAN)
 
 
+def test_labels_that_differ_only_in_spelling_are_pointed_out(load):
+    assert "harness has 'MINI' and 'mini'" in load("table", {"t.csv": "task,resolved,harness\na,1,mini\nb,1,MINI\n"})
+
+
 def test_equal_rows_are_separate_runs(load, out):
     load("table", {"a.csv": "task,resolved\nt,1\nt,1\n", "b.csv": "task,resolved\nt,1\nt,0\n"})
     assert rows("analyze", out)[0]["rate"] == 0.75

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,7 +69,7 @@ class Line:
 
 
 def _clean(cell: str) -> str:
-    return well_formed(cell).strip().strip("\ufeff\u200b")
+    return unicodedata.normalize("NFC", well_formed(cell)).strip().strip("\ufeff\u200b")
 
 
 def read_lines(path: Path, known: Sequence[str], is_header: Callable[[set[str]], bool], needs: str) -> Iterator[Line]:

@@ -1,6 +1,8 @@
 """A table of results, with a row for each run; and a table of reviewers' labels."""
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import get_args
 
@@ -18,6 +20,11 @@ def read(sources: Sources) -> Iterator[ImportedRun]:
     for path in sources.files(*sheets.SUFFIXES):
         lines = sheets.read_lines(path, _MEASURES + _LABELS, {"task", "resolved"}.issubset, "`task` and `resolved`")
         runs = [_run(line, path.name) for line in lines]
+        spellings: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for key, value in (label for run in runs for label in run.labels.items()):
+            spellings[key, unicodedata.normalize("NFKC", value).casefold().rstrip(".")].add(value)
+        for (key, _), values in [item for item in spellings.items() if len(item[1]) > 1][:5]:
+            sources.warn(f"{path}: {key} has {' and '.join(map(repr, sorted(values)))}, which count as different")
         # Two equal rows are two runs, and so are equal rows of two different tables.
         table = model.identity_of([run.identity for run in runs])
         for number, run in enumerate(runs):
