@@ -63,6 +63,8 @@ def publish(path: str | os.PathLike[str], by: Sequence[str] = ()) -> Audit:
     by = list(by) or [label for label in _USUAL_FACTORS if any(label in run.row["labels"] for run in audit.runs)]
     figures = [figure("analyze", audit.runs, by=[])]
     figures += [figure("analyze", audit.runs, by=by)] if by else []
+    if any("cell" in run.row["labels"] for run in audit.runs):
+        figures.append(figure("ablate", audit.runs, by=[label for label in by if label != "cell"]))
     figures.append(figure("runs", audit.runs))
     write_claims(recordings.root, files, figures)
     audit.files, audit.figures = len(files), _count(figures)

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from seamtap import __version__
+from seamtap.analyze.ablation import ablate
 from seamtap.analyze.overview import overview
 from seamtap.analyze.summary import Summary
 from seamtap.recordings import names
@@ -21,7 +22,7 @@ CLAIMS_FORMAT = 1
 
 _RUN_KEYS: tuple[str, ...] = ("run", "labels", "calls", "prompt_tokens", "completion_tokens", "cached_tokens", "tokens")
 _RUN_KEYS += ("unmetered_calls", "refused_calls", "lower_bound", "resolved", "evidence", "totals_from")
-_RULE_BASED = ("stalled_runs", "failures")
+_RULE_BASED = ("stalled_runs", "failures", "stalls", "tool_errors", "typical_path", "typical_path_runs", "reading")
 
 
 def _runs(runs: Sequence[Summary]) -> list[Row]:
@@ -32,8 +33,16 @@ def _analyze(runs: Sequence[Summary], by: Sequence[str]) -> list[Row]:
     return [{key: value for key, value in row.items() if key not in _RULE_BASED} for row in overview(runs, by)]
 
 
+def _ablate(runs: Sequence[Summary], by: Sequence[str]) -> list[Row]:
+    return [{key: value for key, value in row.items() if key not in _RULE_BASED} for row in ablate(runs, by)]
+
+
 # A changed definition gets a new version here, and the old one stays, so that old claims keep checking.
-METRICS: dict[tuple[str, int], Callable[..., list[Row]]] = {("runs", 1): _runs, ("analyze", 1): _analyze}
+METRICS: dict[tuple[str, int], Callable[..., list[Row]]] = {
+    ("runs", 1): _runs,
+    ("analyze", 1): _analyze,
+    ("ablate", 1): _ablate,
+}
 
 
 class Figure(msgspec.Struct):

@@ -8,6 +8,8 @@ from msgspec import Struct
 from seamtap.analyze import failures
 from seamtap.analyze.behaviour.stalls import Stall, Thresholds
 from seamtap.analyze.behaviour.trace import Trace, trace
+from seamtap.analyze.custom import Metrics, Value, measure
+from seamtap.analyze.seamfacts import SeamFacts, seam_facts
 from seamtap.recordings.reader import Call, Run, case_id
 from seamtap.recordings.rows import Row, run_columns
 
@@ -30,7 +32,9 @@ class Summary(Struct):
     tokens_after_stall: int | None  # None if no call followed a stall
     cache_counted_prompt: int  # prompt tokens of the calls that reported their cached tokens
     reviews: dict[str, str]
+    seams: SeamFacts
     warnings: list[str]
+    own: dict[str, Value] = {}  # an experimenter's own metrics
 
     @property
     def name(self) -> str:
@@ -59,7 +63,7 @@ def _charged(call: Call) -> int:
     return (call.response.prompt_tokens or 0) + (call.response.completion_tokens or 0) if call.response else 0
 
 
-def summarize(run: Run, thresholds: Thresholds | None = None) -> Summary:
+def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics | None = None) -> Summary:
     calls = [call for call in run.calls if call.is_model_call]
     responses = [call.response for call in calls if call.response]
     # Timings are of answers only: a quick error would flatter them.
@@ -81,7 +85,9 @@ def summarize(run: Run, thresholds: Thresholds | None = None) -> Summary:
         if is_summed
         else (row["prompt_tokens"] or 0) * (row["cached_tokens"] is not None),
         reviews=dict(failures.reviews_of(run)),
+        seams=seam_facts(run, behaviour),
         warnings=run.warnings,
+        own=measure(metrics or {}, run),
     )
 
 

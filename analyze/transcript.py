@@ -1,11 +1,12 @@
 """A run as text to read: each message once, then what the model answered."""
 
+import json
 import textwrap
 from collections.abc import Iterator
 
 from seamtap.analyze.conversation import History, Message, newest
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import ToolCall
+from seamtap.recordings.records import CLOSING_MESSAGES, ToolCall
 from seamtap.recordings.terminal import counted, one_line, printable
 
 SHORT_LINES, SHORT_CHARACTERS = 20, 2000
@@ -44,6 +45,8 @@ def transcript(run: Run, *, only: int | None = None, full: bool = False) -> Iter
             yield from _block("error", problem, full)
     if only is None:
         yield ""
+        for event in (event for event in run.events if event.name != CLOSING_MESSAGES):
+            yield one_line(f"claimed: {event.name} {json.dumps(event.data, ensure_ascii=False)[:300]}")
         yield closing_line(run)
 
 
@@ -60,6 +63,8 @@ def closing_line(run: Run) -> str:
         words.append(f"{counted(run.tally.unmetered_calls, 'call')} without final usage")
     if run.tally.refused_calls:
         words.append(f"{counted(run.tally.refused_calls, 'call')} refused")
+    if run.end and run.end.reason != "exited":
+        words.append(one_line(f"ended: {run.end.reason}"))
     if run.end and run.end.exit_code is not None:
         words.append(f"exit status {run.end.exit_code}")
     words.append({True: "resolved", False: "not resolved", None: "ungraded"}[run.resolved])

@@ -1,17 +1,21 @@
 """seamtap record and demo."""
 
+import contextlib
 import itertools
+import os
 import shlex
 from pathlib import Path
 
 import click
 
-from seamtap.analyze.commands import analysing, auditing
+from seamtap.analyze.commands import ablating, auditing
 from seamtap.analyze.transcript import closing_line
+from seamtap.harness import events
+from seamtap.harness.digest.cells import CELLS, SEAMS, TEMPERAMENTS
 from seamtap.proxy import options
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.reader import read_run
-from seamtap.recordings.terminal import counted, say, warn
+from seamtap.recordings.terminal import counted, printable, say, warn
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -64,6 +68,10 @@ def record(
         warn("no call reached the proxy. Check the host's name, and that the agent honours HTTPS_PROXY.")
     elif not run.calls:
         warn("no call reached the proxy. If the agent ignores OPENAI_BASE_URL, pass it {base_url}, or use --intercept.")
+    if unread := [
+        event.data["line"] for event in run.events if event.name == events.UNREADABLE and "line" in event.data
+    ]:
+        warn(f"{counted(len(unread), 'line')} in {events.VARIABLE} could not be read; the first: {unread[0]!r:.200}")
     if result.verify_was_interrupted:
         warn("the --verify command was interrupted, so the run is ungraded")
     if result.verify_exit_code in (126, 127):
@@ -79,26 +87,123 @@ def record(
     metavar="DIR",
     help="A new or empty folder. Default: demo-runs, or demo-runs-N.",
 )
+@click.option("--upstream", metavar="URL", help="Run against this model server in place of the stand-in.")
+@click.option("--model", metavar="NAME", help="The model to ask that server for.")
+@options.upstream_key
+@options.upstream_ca
+@click.option(
+    "--repetitions", type=click.IntRange(1, 1000), default=3, show_default=True, metavar="N", help="Runs of each cell."
+)
+@click.option(
+    "--cell", "cells", multiple=True, type=click.Choice(list(CELLS)), help="Run only these cells. Repeatable."
+)
+@click.option(
+    "--temperament",
+    type=click.Choice(TEMPERAMENTS),
+    help="How the stand-in behaves. Default: competent.",
+)
 @click.pass_context
-def demo(context: click.Context, out: Path | None) -> None:
-    """Record, analyze, publish and check a small agent, with no GPU, key or network."""
-    from seamtap.harness.demo import record_demo
+def demo(
+    context: click.Context,
+    out: Path | None,
+    upstream: str | None,
+    model: str | None,
+    upstream_key: str | None,
+    upstream_ca: Path | None,
+    repetitions: int,
+    cells: tuple[str, ...],
+    temperament: str | None,
+) -> None:
+    """Ablate the reference agent's six seams, then publish and check the result.
 
+    By default the model is a scripted stand-in, so it needs no GPU, key or network.
+    """
+    from seamtap.harness import standin
+    from seamtap.harness.digest.grid import run_grid
+    from seamtap.harness.digest.policy import policy_for
+
+    if bool(upstream) != bool(model) or (upstream and temperament):
+        raise click.UsageError("--upstream and --model go together, and --temperament is for the stand-in")
     fresh = (Path("demo-runs" if n == 1 else f"demo-runs-{n}") for n in itertools.count(1))
     out = out or next(path for path in fresh if not path.exists())
     if out.is_dir() and any(out.iterdir()):
         raise click.UsageError(f"{out} is not empty; the demo needs a folder of its own")
-    click.echo("The model is a scripted stand-in: these figures show the tool, and say nothing about any real model.")
-    names = list(record_demo(out))
+    if not upstream:
+        click.echo(
+            "The model is a scripted stand-in: these figures show the tool, and say nothing about any real model."
+        )
+    click.echo(
+        "An agent reads two pages, writes a digest and publishes it, with each of its seams switched off in turn:"
+    )
+    click.echo(", ".join(f"{seam} {name}" for seam, name in SEAMS.items()))
+    with (
+        contextlib.nullcontext(upstream)
+        if upstream
+        else standin.stand_in(policy_for(temperament or "competent")) as url
+    ):
+        settings = Settings(upstream=url, out=out, upstream_key=upstream_key, upstream_ca=upstream_ca)
+        for run in run_grid(settings, model or standin.MODEL, repetitions, list(dict.fromkeys(cells or CELLS))):
+            if upstream:
+                say(f"{run.name}: {closing_line(run)}")
     place = shlex.quote(str(out))
-    click.echo(f"Recorded {counted(len(names), 'run')} of a small agent through the proxy.")
-    click.echo(f"\n$ seamtap analyze {place} --by harness")
-    context.invoke(analysing.analyze, folder=out, by=["harness"], thresholds=None, where={})
-    click.echo(f"\n$ seamtap publish {place}")
-    context.invoke(auditing.publish, folder=out, by=[])
-    click.echo(f"\n$ seamtap check {place}")
-    context.invoke(auditing.check, folder=out)
-    click.echo(f"\nRead a run with: seamtap show {place}/{names[-1]}")
+    for command in (ablating.ablate, auditing.publish, auditing.check):
+        click.echo(f"\n$ seamtap {command.name} {place}")
+        with command.make_context(command.name, ["--", str(out)], context) as inner:
+            command.invoke(inner)
+    click.echo(f"\nRead a run with: seamtap show {place}/{run.name}")
 
 
-COMMANDS = [demo, record]
+@click.command()
+@click.argument("task")
+@click.option("--model", required=True, metavar="NAME", help="The model to ask for.")
+@click.option(
+    "--base-url",
+    required=True,
+    envvar="OPENAI_BASE_URL",
+    show_envvar=True,
+    metavar="URL",
+    help="The server, with its /v1.",
+)
+@click.option(
+    "--off", multiple=True, type=click.Choice(["s1", "s2", "s3", "s5", "s6"]), help="Switch a seam off. Repeatable."
+)
+@click.option("--check", metavar="CMD", help="A shell command that must pass before s3 accepts the answer.")
+@click.option(
+    "--window",
+    type=click.IntRange(1),
+    default=24_000,
+    show_default=True,
+    metavar="TOKENS",
+    help="The prompt size that s2 keeps to.",
+)
+@click.option(
+    "--max-turns",
+    type=click.IntRange(1),
+    default=50,
+    show_default=True,
+    metavar="N",
+    help="The most calls that it makes.",
+)
+def agent(
+    task: str, model: str, base_url: str, off: tuple[str, ...], check: str | None, window: int, max_turns: int
+) -> None:
+    """Run the reference agent on a coding task in this folder.
+
+    It runs the model's shell commands without asking, and without a sandbox. Exit status 1 if it gives no answer.
+    """
+    from seamtap.harness.agent import coding
+    from seamtap.harness.agent.client import ChatModel
+    from seamtap.harness.agent.loop import Stop
+
+    chat = ChatModel(base_url, model, os.environ.get("OPENAI_API_KEY", "dummy"))
+    coder = coding.coding_agent(
+        chat, Path.cwd(), events.report, off=off, check=check, window=window, max_turns=max_turns
+    )
+    try:
+        click.echo(printable(coder.run(task, coding.SYSTEM)))
+    except Stop as stop:
+        events.report("stopped", {"reason": str(stop)})
+        raise click.ClickException(f"the agent stopped without an answer: {stop}") from None
+
+
+COMMANDS = [demo, record, agent]

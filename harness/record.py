@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -14,13 +15,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from seamtap.harness import events
 from seamtap.harness.snapshot import Snapshot
 from seamtap.proxy.embedded import Recording, recording
 from seamtap.proxy.intercept import Interception, interception
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.blobs import pack
 from seamtap.recordings.errors import SeamtapError
-from seamtap.recordings.records import Patch
+from seamtap.recordings.records import Event, Patch, now
 from seamtap.recordings.redact import safe_command, safe_text, secrets_in
 
 _KEPT_OUTPUT = 16_000
@@ -81,7 +83,9 @@ def record(
         _SignalRelay() as signals,
     ):
         with run.proxy(log_calls=log_calls) as base_url, contextlib.ExitStack() as stack:
-            environment = agent_environment(os.environ, base_url)
+            reported = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seamtap-"))) / "events.jsonl"
+            reported.touch()
+            environment = agent_environment(os.environ, base_url) | {events.VARIABLE: str(reported)}
             if hosts:
                 environment = stack.enter_context(interception(hosts, base_url)).environment(environment)
             try:
@@ -90,6 +94,7 @@ def record(
                 run.end("not_started")
                 raise CannotRun(f"cannot run {command[0]}: {error.strerror}") from None
             result = Recorded(run.writer.folder, signals.wait_for(child))
+            run.writer.note(*(Event(now(), *event) for event in events.read_events(reported, hidden)))
         was_stopped = signals.interrupted and result.exit_code != 0
         run.end("interrupted" if was_stopped else "exited", result.exit_code)
         if snapshot:

@@ -20,9 +20,13 @@ def count_tokens(text: str) -> int:
     return len(re.findall(r"\w+|[^\w\s]", text))
 
 
+def _digest(request: Json) -> str:
+    return hashlib.sha256(json.dumps(request["messages"]).encode()).hexdigest()[:8]
+
+
 def tool_call(request: Json, name: str, **arguments: object) -> Json:
     function = {"name": name, "arguments": json.dumps(arguments)}
-    identifier = "call_" + hashlib.sha256(json.dumps(request["messages"]).encode()).hexdigest()[:8]
+    identifier = f"call_{_digest(request)}"
     return {
         "role": "assistant",
         "content": None,
@@ -53,7 +57,7 @@ def stand_in(policy: Policy) -> Iterator[str]:
         completion = count_tokens(_text_of(message))
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         reason = "tool_calls" if message.get("tool_calls") else "stop"
-        head = {"id": "chatcmpl-stand-in", "created": 0, "model": MODEL}
+        head = {"id": f"chatcmpl-{_digest(request)}", "created": 0, "model": MODEL}
         if not request.get("stream"):
             choice = {"index": 0, "message": message, "finish_reason": reason}
             return web.json_response({**head, "object": "chat.completion", "choices": [choice], "usage": usage})

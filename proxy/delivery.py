@@ -178,6 +178,8 @@ class Delivery:
             writer.response(record)
         except OSError as error:
             raise cannot_record(error) from None
+        if self._run.watch:
+            self._run.watch.response(record)
         self._owner.recorded(writer.name, exchange.request, record)
         return owed
 

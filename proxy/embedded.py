@@ -16,9 +16,10 @@ from seamtap.proxy.server import Proxy
 from seamtap.proxy.settings import Settings
 from seamtap.recordings import index
 from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.jsonvalues import storable
 from seamtap.recordings.logfile import require_writable_set
 from seamtap.recordings.names import require_run_name
-from seamtap.recordings.records import End, now
+from seamtap.recordings.records import End, Event, now
 from seamtap.recordings.writer import RunWriter
 
 _DRAIN_SECONDS = 5  # the agent is gone by now, so a call still open belongs to something it left running
@@ -61,7 +62,7 @@ class Recording:
     @contextlib.contextmanager
     def proxy(self, *, log_calls: bool = False) -> Iterator[str]:
         """Yields the base URL for the agent, which ends in /v1."""
-        runs = OneRun(self.writer)
+        runs = OneRun(self.writer, self.settings.seams)
         with bind("127.0.0.1", 0) as listening, loop_thread() as run:
             proxy = Proxy(self.settings, runs, listening, log_calls=log_calls)
             run(proxy.listener.start())
@@ -71,6 +72,10 @@ class Recording:
                 with contextlib.suppress(TimeoutError):
                     run(asyncio.wait_for(proxy.drain(), _DRAIN_SECONDS))
                 run(proxy.close())
+
+    def event(self, name: str, data: dict[str, Any]) -> None:
+        """Store something that the harness says happened."""
+        self.writer.note(Event(now(), name, storable(data)))
 
     def end(self, reason: str, exit_code: int | None = None) -> None:
         self.writer.note(End(now(), reason, exit_code, round(time.monotonic() - self.started, 3)))

@@ -7,8 +7,10 @@ from typing import Any
 
 import click
 
+from seamtap.analyze.commands.options import stall
 from seamtap.proxy.address import authority
 from seamtap.proxy.budgets import Budget
+from seamtap.proxy.seams import Seams
 from seamtap.proxy.settings import DEFAULT_MAX_BODY_MB, Settings
 from seamtap.recordings.records import MAX_BODY_BYTES
 from seamtap.recordings.terminal import pairs
@@ -58,6 +60,14 @@ _OPTIONS = [
         metavar="CODE",
         help="The status of a call that is over budget.",
     ),
+    click.option(
+        "--seam",
+        "seams",
+        multiple=True,
+        metavar="NAME[=VALUE]",
+        help="context_budget=TOKENS, stall_nudge or stall_stop.",
+    ),
+    stall,
     click.option("--no-inject-usage", is_flag=True, help="Never edit a request, even if a stream then has no counts."),
     click.option("--intercept", multiple=True, metavar="HOST", help="Catch HTTPS calls to HOST, through mitmproxy."),
     upstream_key,
@@ -88,6 +98,7 @@ def proxy_options(command: Command) -> Command:
                 tokens=given.pop("max_tokens"),
                 calls=given.pop("max_calls"),
             ),
+            seams=Seams.parse(given.pop("seams"), given.pop("thresholds")),
             max_body_bytes=given.pop("max_body_mb") << 20,
             client_key=given.pop("client_key", None),
             **{name: given.pop(name) for name in ("refusal_status", "fsync", "upstream_key", "upstream_ca")},

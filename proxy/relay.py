@@ -14,6 +14,7 @@ from seamtap.proxy.identity import VllmProbe
 from seamtap.proxy.injection import ask_for_usage
 from seamtap.proxy.listener import read_body, refusal_response
 from seamtap.proxy.refusals import Refusal
+from seamtap.proxy.rewriting import with_nudge, within_budget
 from seamtap.proxy.runs import LiveRun, Runs
 from seamtap.proxy.settings import Settings
 from seamtap.proxy.upstream import Upstream
@@ -21,8 +22,9 @@ from seamtap.recordings import jsonspans
 from seamtap.recordings.codings import decode_body
 from seamtap.recordings.dialects import api_of
 from seamtap.recordings.errors import SeamtapError, TooLarge
+from seamtap.recordings.jsonspans import Member
 from seamtap.recordings.meter import request_fields
-from seamtap.recordings.records import Api, Request, Response, now
+from seamtap.recordings.records import Api, Limit, Request, Response, now
 from seamtap.recordings.redact import safe_headers, safe_target
 
 _NOT_FORWARDED = frozenset(("host", "content-length", "expect", routing.RUN_HEADER))
@@ -73,8 +75,7 @@ class Relay:
         except TooLarge as error:
             refusal = Refusal(413, "request_too_large", f"{error} (--max-body-mb)")
             return await self._begin(client, run, request).refuse(refusal)
-        may_inject = self.settings.inject_usage and api in ("chat", "completions")
-        if may_inject and self._probe.is_due and _ASKS_FOR_STREAM.search(plain):
+        if self._may_inject(api) and self._probe.is_due and _ASKS_FOR_STREAM.search(plain):
             await self._probe.ask(headers)
 
         # Nothing is awaited from here until the record is written, so concurrent calls cannot share a number,
@@ -83,13 +84,39 @@ class Relay:
         if plain is not body:
             members = jsonspans.members(plain) or {}
         request.model, request.stream = request_fields(plain, members)
+        request.call = run.writer.next_call
+        if run.watch:
+            run.watch.request(request, run.writer.pool.unwritten)
         if objection := self._objection(run, api):
             return await self._begin(client, run, request).refuse(objection)
-        if may_inject and request.stream and (edit := ask_for_usage(plain, members, self._probe.is_vllm)):
+        edited = self._edit(run, request, plain, members)
+        if request.edits:
             headers = [header for header in headers if header[0].lower() != "content-encoding"]
-            body, request.edits = edit
+            body = edited
             request.forwarded, _ = run.writer.pool.store(body)
         return await self._begin(client, run, request).forward(target, headers, body)
+
+    def _edit(self, run: LiveRun, request: Request, body: bytes, members: dict[str, Member]) -> bytes:
+        """Apply the seams, then the usage options. Each edit is named in `request.edits`."""
+        budget = self.settings.seams.context_budget
+        if request.api in ("chat", "responses", "messages"):
+            if run.watch and run.watch.should_nudge(request.call) and (nudged := with_nudge(body, members)):
+                body, members = nudged, jsonspans.members(nudged) or {}
+                request.edits.append("stall_nudge")
+            if budget and (shortened := within_budget(body, members, budget)):
+                body, members = shortened, jsonspans.members(shortened) or {}
+                request.edits.append("context_budget")
+        if (
+            self._may_inject(request.api)
+            and request.stream
+            and (edit := ask_for_usage(body, members, self._probe.is_vllm))
+        ):
+            body = edit.body
+            request.edits += edit.added
+        return body
+
+    def _may_inject(self, api: Api) -> bool:
+        return self.settings.inject_usage and api in ("chat", "completions")
 
     def _objection(self, run: LiveRun, api: Api) -> Refusal | None:
         if self.is_stopping:
@@ -97,6 +124,12 @@ class Relay:
         in_flight = (exchange.meter.dialect.usage() for exchange in run.in_flight)
         if api != "other" and (limit := self.settings.budget.spent(run.writer.tally, in_flight)):
             return Refusal(self.settings.refusal_status, "budget_exceeded", budgets.explain(limit), limit)
+        if api != "other" and run.watch and (stall := run.watch.stop()):
+            where = f"{stall.kind.replace('_', ' ')} in calls {stall.first_call} to {stall.last_call}"
+            limit = Limit("stall_stop", len(stall.steps), len(stall.steps))
+            return Refusal(
+                self.settings.refusal_status, "stalled", f"this run has stalled: {where} (--seam stall_stop)", limit
+            )
         return None
 
     def _begin(self, client: web.BaseRequest, run: LiveRun, request: Request) -> Delivery:
@@ -104,7 +137,10 @@ class Relay:
         try:
             run.writer.request(request)
         except OSError as error:
+            run.watch_again(self.settings.seams)  # it has seen a call that is not on the record
             raise cannot_record(error) from None
+        if run.watch:
+            run.watch.recorded(request)
         self._indexer.touch(run.writer.name)
         return Delivery(self, client, run, Exchange(request, self.settings.max_body_bytes, time.monotonic))
 

@@ -10,8 +10,10 @@ from typing import Protocol
 from seamtap.proxy.exchange import Exchange
 from seamtap.proxy.refusals import Refusal
 from seamtap.proxy.routing import run_name, same_secret
+from seamtap.proxy.seams import Seams, StallWatch
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.pool import StemCache
+from seamtap.recordings.reader import read_run
 from seamtap.recordings.writer import RunWriter
 
 MAX_IDLE_RUNS = 128
@@ -21,6 +23,17 @@ MAX_IDLE_RUNS = 128
 class LiveRun:
     writer: RunWriter
     in_flight: set[Exchange] = field(default_factory=set)
+    watch: StallWatch | None = None
+
+    @classmethod
+    def of(cls, writer: RunWriter, seams: Seams) -> "LiveRun":
+        run = cls(writer)
+        run.watch_again(seams)
+        return run
+
+    def watch_again(self, seams: Seams) -> None:
+        """Start the stall seams from what is on disk."""
+        self.watch = StallWatch(seams, read_run(self.writer.folder)) if seams.watch_stalls else None
 
 
 class Runs(Protocol):
@@ -35,9 +48,9 @@ class Runs(Protocol):
 class OneRun:
     """A single run behind a URL that cannot be guessed, so an agent cannot rename its way out of its budget."""
 
-    def __init__(self, writer: RunWriter) -> None:
+    def __init__(self, writer: RunWriter, seams: Seams) -> None:
         self.token = secrets.token_hex(16)
-        self._run = LiveRun(writer)
+        self._run = LiveRun.of(writer, seams)
 
     def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str:
         if not same_secret(prefix or "", self.token):
@@ -87,10 +100,10 @@ class NamedRuns:
         writer = RunWriter(self._settings.out, name, fsync=self._settings.fsync, stems=self._stems)
         try:
             writer.start(self._labels, self._settings.recorded())
+            return LiveRun.of(writer, self._settings.seams)
         except BaseException:
             writer.close()
             raise
-        return LiveRun(writer)
 
     def _retire(self, name: str) -> None:
         slot = self._slots.get(name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from seamtap.proxy.address import Address, tls_context
 from seamtap.proxy.budgets import Budget
+from seamtap.proxy.seams import Seams
 from seamtap.recordings.errors import WrongUsage
 
 DEFAULT_MAX_BODY_MB = 128
@@ -17,6 +18,7 @@ class Settings:
     out: Path = Path("runs")
     inject_usage: bool = True
     budget: Budget = field(default_factory=Budget)
+    seams: Seams = field(default_factory=Seams)
     refusal_status: int = 401  # agents retry a 429 or a 400 for minutes, and stop on a 401 within seconds
     max_body_bytes: int = DEFAULT_MAX_BODY_MB << 20
     fsync: bool = False
@@ -38,4 +40,5 @@ class Settings:
             "upstream": Address.parse(self.upstream).url,
             "inject_usage": self.inject_usage,
             "budget": {name: limit for name, limit in asdict(self.budget).items() if limit is not None},
+            **self.seams.recorded(),
         }

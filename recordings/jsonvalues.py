@@ -52,3 +52,16 @@ def as_json_text(value: Any) -> str:
 def well_formed(text: str) -> str:
     """Join surrogate halves that arrived apart and replace lone ones, so that the text can be stored."""
     return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def storable(value: Any) -> Any:
+    """`value` without lone surrogates, which a record cannot hold."""
+    if isinstance(value, dict):
+        return {well_formed(key): storable(item) for key, item in value.items()}
+    return (
+        list(map(storable, value))
+        if isinstance(value, list)
+        else well_formed(value)
+        if isinstance(value, str)
+        else value
+    )

@@ -52,8 +52,12 @@ def _safe_pair(key: str, equals: str, value: str) -> str:
     return f"{key}={REDACTED}" if equals else REDACTED
 
 
+def is_secret_name(name: str) -> bool:
+    return _SECRET_VARIABLE.fullmatch(name[:200]) is not None
+
+
 def secrets_in(environment: Mapping[str, str]) -> list[str]:
-    return [value for name, value in environment.items() if _SECRET_VARIABLE.fullmatch(name)]
+    return [value for name, value in environment.items() if is_secret_name(name)]
 
 
 def safe_text(text: str, secrets: Iterable[str]) -> str:

@@ -50,6 +50,11 @@ def test_durations_times_and_ids_do_not_hide_a_repeat(out, noise):
     assert stalls(out, script) == [("repeat", 1, 3)]
 
 
+def test_a_failure_that_differs_only_in_its_numbers_is_a_repeat(out):
+    script = each(3, lambda agent, n: agent.run("time make", f"0.0{n}user (0avgdata 18{n}8maxresident)k", 2))
+    assert stalls(out, script) == [("repeat", 1, 3)]
+
+
 def edit_then_test(agent, n):
     agent.do("edit", {"path": "a.py", "new": f"v{n}"}, "Edited.")
     agent.run("pytest", "1 failed", 1)
@@ -67,7 +72,7 @@ def unknown_edit_then_test(agent, n):
 
 NOT_STALLS = {
     "a test rerun after each edit": each(12, edit_then_test),
-    "the same, by a tool that is not known": each(6, unknown_edit_then_test),
+    "the same, by a tool that is not known": each(12, unknown_edit_then_test),
     "sleeping between looks": each(12, sleep_then_look),
     "sleeping and looking": each(12, lambda agent, n: agent.run("sleep 5; curl localhost/health", "refused", 7)),
     "an empty command that waits": each(12, lambda agent, n: agent.do("terminal", {"command": ""}, "")),

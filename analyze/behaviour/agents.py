@@ -84,7 +84,7 @@ NOT_RUN = re.compile(
 )
 # How a tool other than a shell starts to say that it did nothing.
 TOOL_ERROR = re.compile(
-    r"""\W{0,3}(?:error\b(?!_)|failed to|failure:|could not|cannot |can't |invalid |no such |permission denied"""
+    r"""\W{0,3}(?:error\b(?!_)|failed to|failure:|could not|cannot |can't |invalid |no such |(permission )?denied\b"""
     r"|an error occurred|ran into \[errno|file not found|found multiple matches|the user rejected)",
     re.I,
 )
@@ -99,7 +99,7 @@ CONTEXT_OVERFLOW = re.compile(
 )
 # The reasons that harnesses give for stopping, in their own files.
 BUDGET_EXITS = re.compile(
-    r"limitsexceeded|timeexceeded|exit_cost|exit_total_execution_time|timeout|max.?iter|budget", re.I
+    r"limitsexceeded|timeexceeded|exit_cost|exit_total_execution_time|timeout|max.?(iter|turns)|budget", re.I
 )
 CONTEXT_EXITS = re.compile(r"exit_context|contextwindow", re.I)
 BREAKDOWN_EXITS = re.compile(r"formaterror|exit_format|exit_api|api\w*error|ratelimit|badrequest|servererror", re.I)

@@ -1,13 +1,17 @@
 """The stall rules. docs/metrics.md states each, with its measured precision and recall."""
 
+import re
 from collections import deque
 from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple, Self
 
+from seamtap.analyze.behaviour.actions import MESSAGE
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.recordings.errors import WrongUsage
 
 StallKind = Literal["repeat", "cycle", "error_streak", "no_progress"]
+_NUMBER = re.compile(r"[0-9]+")
+NUDGE = "You are repeating yourself without making progress. Do something different, or give your final answer now."
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class StallDetector:
         self._results: set[int] = set()
         self._lines: set[int] = set()
         self._has_waited = False
-        self._open: Stall | None = None
+        self.ongoing: Stall | None = None
         self._unrecovered: list[Stall] = []
 
     def add(self, step: Step) -> Stall | None:
@@ -89,8 +93,10 @@ class StallDetector:
         if step.kind == "finish" and step.result is None:
             return None
         action = hash((step.action.tool, step.action.text))
-        seen = _Seen(step, action, hash((action, step.stable_result)))
-        is_new_action, is_progress = action not in self._actions, self._is_progress(step, action)
+        # No list of masks is complete, and a command that fails again with other numbers has still failed again.
+        outcome = _NUMBER.sub("#", step.stable_result or "") if step.failed and step.result else step.stable_result
+        seen = _Seen(step, action, hash((action, outcome)))
+        is_new_action, is_progress = action not in self._actions, self._is_progress(step, action, hash(outcome))
         self._actions.add(action)
         if follows_wait and not is_new_action and not is_progress and step.kind != "edit" and not step.rejected:
             step.polling = True  # the look that the wait was for
@@ -112,25 +118,24 @@ class StallDetector:
         elif step.result is not None:
             self._rejected = []
         if is_progress:
-            self._idle, self._open = [], None
+            self._idle, self.ongoing = [], None
             if step.kind != "finish" and step.result is not None:
                 for stall in self._unrecovered:
                     stall.recovered = True
                 self._unrecovered = []
             return None
         self._idle.append(step)
-        if self._open is None:
+        if self.ongoing is None:
             return self._start(seen)
         self._extend(step)
         return None
 
-    def _is_progress(self, step: Step, action: int) -> bool:
+    def _is_progress(self, step: Step, action: int, result: int) -> bool:
         is_new_action = action not in self._actions
         if step.rejected:
             return False
         if step.result is None:
             return is_new_action
-        result = hash(step.stable_result)
         is_new_result = result not in self._results
         self._results.add(result)
         if step.kind == "read" and is_new_result:
@@ -139,8 +144,9 @@ class StallDetector:
             new = len(lines - self._lines)
             self._lines |= lines
             return new > 2 or new > 0.2 * len(lines)
-        is_quiet_success = step.kind == "command" and not step.result and not step.failed
-        return is_new_result or (is_new_action and (step.is_edit or is_quiet_success))
+        # A new command that says nothing, or a new use of an unknown tool, may well have changed something.
+        may_have_acted = step.kind == "command" and not step.failed and not (step.result and step.action.role)
+        return is_new_result or (is_new_action and (step.is_edit or (may_have_acted and step.action.tool != MESSAGE)))
 
     def _start(self, seen: _Seen) -> Stall | None:
         step, rules = seen.step, self.thresholds
@@ -159,12 +165,12 @@ class StallDetector:
             return self._resume(stall)
         self.stalls.append(stall)
         self._unrecovered.append(stall)
-        self._open = stall
+        self.ongoing = stall
         return stall
 
     def _resume(self, found: Stall) -> Stall:
         """The last stall goes on after an interlude. It is one stall, so that no token counts twice."""
-        stall = self._open = self.stalls[-1]
+        stall = self.ongoing = self.stalls[-1]
         later = [step for step in found.steps if step.call > stall.last_call or step is found.steps[-1]]
         stall.steps += later
         stall.wasted += [step for step in later if step in found.wasted]
@@ -173,7 +179,7 @@ class StallDetector:
         return stall
 
     def _extend(self, step: Step) -> None:
-        stall = self._open
+        stall = self.ongoing
         assert stall
         stall.steps.append(step)
         stall.wasted.append(step)

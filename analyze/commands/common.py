@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.custom import Metrics
 from seamtap.analyze.selection import select
 from seamtap.analyze.summary import Summary, summarize
 from seamtap.analyze.tables import render
@@ -41,8 +42,10 @@ def open_runs(folder: Path) -> Iterator[Run]:
         ) from None
 
 
-def summaries(folder: Path, where: dict[str, str], thresholds: Thresholds | None = None) -> list[Summary]:
-    chosen = select([summarize(run, thresholds) for run in open_runs(folder)], where)
+def summaries(
+    folder: Path, where: dict[str, str], thresholds: Thresholds | None = None, metrics: Metrics | None = None
+) -> list[Summary]:
+    chosen = select([summarize(run, thresholds, metrics) for run in open_runs(folder)], where)
     if doubtful := [run for run in chosen if run.row["disagreements"]]:
         more = f" (and so for {counted(len(doubtful) - 1, 'more run')})" if doubtful[1:] else ""
         warn(f"{doubtful[0].row['disagreements'][0]}{more}")

@@ -17,7 +17,7 @@ from seamtap.recordings.errors import SeamtapError, TooLarge, WrongUsage
 from seamtap.recordings.imports import FORMATS, atif, mini, model, openhands, sweagent, swebench, table
 from seamtap.recordings.imports.model import Attestation, ImportedCall, ImportedRun
 from seamtap.recordings.imports.sources import Sources
-from seamtap.recordings.jsonvalues import well_formed
+from seamtap.recordings.jsonvalues import storable, well_formed
 from seamtap.recordings.logfile import require_writable_set
 from seamtap.recordings.meter import Meter, request_fields
 from seamtap.recordings.reader import Run, case_id, read_run, run_folders
@@ -97,7 +97,7 @@ def _add_runs(
     twins = orphans = 0
     with tempfile.TemporaryDirectory(prefix=".import-", dir=root) as staging:
         for run in runs:
-            run.labels = _storable(run.labels | labels)
+            run.labels = storable(run.labels | labels)
             run.identity = model.identity_of(run.identity, run.labels)[:32]
             if run.identity in identities:
                 result.unchanged += 1
@@ -120,21 +120,8 @@ def _add_runs(
         )
 
 
-def _storable(value: Any) -> Any:
-    """`value` without lone surrogates, which a record cannot hold."""
-    if isinstance(value, dict):
-        return {well_formed(key): _storable(item) for key, item in value.items()}
-    return (
-        list(map(_storable, value))
-        if isinstance(value, list)
-        else well_formed(value)
-        if isinstance(value, str)
-        else value
-    )
-
-
 def _storable_record(record: Any) -> Any:
-    return msgspec.structs.replace(record, **_storable(msgspec.structs.asdict(record)))
+    return msgspec.structs.replace(record, **storable(msgspec.structs.asdict(record)))
 
 
 def _write_run(root: Path, run: ImportedRun, warn: Callable[[str], None]) -> None:
@@ -142,7 +129,7 @@ def _write_run(root: Path, run: ImportedRun, warn: Callable[[str], None]) -> Non
     with RunWriter(
         root, name if names.is_run_name(name) else f"run-{name}", evidence="imported", run_id=run.identity
     ) as writer:
-        writer.start(run.labels, _storable(run.config))
+        writer.start(run.labels, storable(run.config))
         encoded: dict[int, msgspec.Raw] = {}
         for call in run.calls:
             _write_call(writer, call, encoded)
@@ -168,7 +155,7 @@ def _write_call(writer: RunWriter, call: ImportedCall, encoded: dict[int, msgspe
             encoded[id(message)] = msgspec.Raw(model.encode(message))
     tools = {"tools": msgspec.Raw(model.encode(call.tools))} if call.tools else {}
     body = msgspec.json.encode(
-        {"model": _storable(call.model), "messages": [encoded[id(each)] for each in call.messages], **tools}
+        {"model": storable(call.model), "messages": [encoded[id(each)] for each in call.messages], **tools}
     )
     answer = model.encode(
         {"choices": [{"message": call.reply, "finish_reason": call.finish_reason}], "usage": call.usage}

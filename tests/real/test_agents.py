@@ -65,3 +65,36 @@ def test_mini_swe_agents_own_trajectory_imports_with_the_figures_that_the_proxy_
     ((seen,), (imported,)) = rows("runs", tmp_path / "runs"), rows("runs", tmp_path / "imported")
     assert [imported[key] for key in keys] == [seen[key] for key in keys]
     assert (seen["calls"], seen["rejected_steps"], seen["ended"]) == (5, 1, "finished")
+
+
+def test_stall_stop_stops_mini_swe_agent_where_the_analysis_of_an_unstopped_run_says(tmp_path):
+    def policy(request):
+        step = turn(request)
+        return tool_call(
+            request,
+            "bash",
+            command=FIX[0] if step == 0 else "time grep 'a + b' calc.py || exit 2" if step < 10 else FIX[-1],
+        )
+
+    plant_bug(tmp_path)
+    with stand_in(policy) as upstream:
+        record(upstream, tmp_path, "free", mini("m", "Fix add()."))
+        record(upstream, tmp_path, "stopped", mini("m", "Fix add()."), "--seam", "stall_stop")
+    (stall,) = rows("stalls", tmp_path / "runs/free")
+    outcomes = [call.outcome for call in read_run(tmp_path / "runs/stopped").calls]
+    print(f"\npredicted call {stall['stop_at']}, in a stall up to {stall['last_call']}; stopped at {len(outcomes)}")
+    assert outcomes == ["complete"] * (stall["stop_at"] - 1) + ["refused"]
+
+
+def test_mini_swe_agent_completes_a_task_under_context_budget_with_smaller_prompts(tmp_path):
+    script = [f"seq {n}000 {n}999" for n in range(1, 6)] + FIX
+    with stand_in(lambda request: tool_call(request, "bash", command=script[turn(request)])) as upstream:
+        for name, seam in (("free", []), ("held", ["--seam", "context_budget=3000"])):
+            plant_bug(tmp_path)
+            record(upstream, tmp_path, name, mini("m", "Fix add()."), *VERIFY, *seam)
+    free, held = rows("runs", tmp_path / "runs")
+    print(f"\nprompt tokens: {free['prompt_tokens']} free, {held['prompt_tokens']} under the budget")
+    assert [(row["resolved"], row["ended"], row["calls"]) for row in (free, held)] == [
+        (True, "finished", len(script))
+    ] * 2
+    assert held["peak_context"] < free["peak_context"] / 2

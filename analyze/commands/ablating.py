@@ -1,0 +1,96 @@
+"""seamtap ablate."""
+
+from pathlib import Path
+
+import click
+
+from seamtap.analyze import ablation, custom
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.commands import options
+from seamtap.analyze.commands.common import note_gaps, print_rows, summaries
+from seamtap.analyze.tables import markdown_text
+from seamtap.recordings.rows import Row
+from seamtap.recordings.terminal import one_line, say
+
+_WIRE = [
+    "runs",
+    "rate",
+    "mean_calls",
+    "mean_tokens",
+    "finals_out_of_band",
+    "published_out_of_band",
+    "tool_errors",
+    "stalls",
+]
+_CLAIMED = ["claimed_ends", "claimed_tool_errors", "claimed_published_out_of_band"]
+_SEAMS = ["triggers", "baseline_triggers", "triggers_from", "difference", "interval", "p_value", "p_holm", "verdict"]
+
+
+def _print_for_people(rows: list[Row], form: str, baseline: str, own: list[str]) -> None:
+    def section(title: str, chosen: list[Row], keys: list[str]) -> None:
+        if columns := [key for key in keys if any(row[key] not in (None, {}) for row in chosen)]:
+            click.echo(f"## {markdown_text(title)}\n" if form == "markdown" else one_line(title))
+            print_rows(chosen, form, ["labels", *columns])
+            click.echo()
+
+    seams = [row for row in rows if row["seam"]]
+    section("Each cell, from its calls", rows, [*_WIRE, *own])
+    section("The typical path (! failed, ? its result never reached the model)", rows, ["typical_path"])
+    section("As claimed by the harness", rows, _CLAIMED)
+    section(f"Each seam: its cell minus {baseline}", seams, _SEAMS)
+    for row in seams:
+        line = " ".join([*map(str, list(row["labels"].values())[:-1]), f"{row['seam']}: {row['reading']}"])
+        click.echo(f"- {markdown_text(line)}" if form == "markdown" else one_line(line))
+
+
+@click.command()
+@options.folder
+@click.option(
+    "--baseline", default="full", show_default=True, metavar="CELL", help="The cell that others are compared with."
+)
+@click.option(
+    "--margin",
+    type=click.FloatRange(0, 1, min_open=True),
+    help="The largest change of rate that counts as no effect, such as 0.05.",
+)
+@click.option(
+    "--metrics",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE.py",
+    help="Add a column for each function of a run in this file.",
+)
+@options.by
+@options.stall
+@options.seed
+@options.where
+@options.form
+def ablate(
+    folder: Path,
+    baseline: str,
+    margin: float | None,
+    metrics: Path | None,
+    by: list[str],
+    thresholds: Thresholds,
+    seed: int,
+    where: dict[str, str],
+    form: str,
+) -> None:
+    """Print each cell's figures, and a verdict on each seam.
+
+    Runs need a `cell` label. A cell named no_X is the baseline with the seam X off, and with_X with it on.
+    """
+    own = custom.load_metrics(metrics) if metrics else {}
+    chosen = summaries(folder, where, thresholds, own)
+    rows = ablation.ablate(chosen, by, baseline, margin, seed)
+    if form in ("table", "markdown") and rows:
+        _print_for_people(rows, form, baseline, list(own))
+    else:
+        print_rows(rows, form)
+    note_gaps(chosen)
+    if rows and not any(row["labels"]["cell"] == baseline for row in rows):
+        say(f"note: no cell is named {baseline}, so nothing is compared; name one with --baseline")
+    elif rows and not any(row["seam"] for row in rows):
+        say("note: no cell is named no_SEAM or with_SEAM, so there is no verdict on a seam")
+
+
+COMMANDS = [ablate]

@@ -1,0 +1,60 @@
+"""What an ablation needs to know of one run, beyond its row."""
+
+import contextlib
+from collections import Counter
+from itertools import groupby
+
+import msgspec
+
+from seamtap.analyze import digest
+from seamtap.analyze.behaviour.actions import MESSAGE
+from seamtap.analyze.behaviour.trace import Trace
+from seamtap.recordings.jsonvalues import as_count, as_object, as_text
+from seamtap.recordings.reader import Run
+
+PROXY_SEAMS = ("context_budget", "stall_nudge", "stall_stop")
+
+
+class SeamFacts(msgspec.Struct):
+    observed_triggers: dict[str, int]  # of the proxy's seams that were on
+    claimed_triggers: dict[str, int]  # from the harness's events; 0 for a seam that it declared and never reported
+    path: str
+    claimed_end: str | None
+    claimed_tool_errors: int | None
+    final_out_of_band: bool | None = None
+    published_out_of_band: int | None = None
+    claimed_published_out_of_band: int | None = None
+
+
+def seam_facts(run: Run, trace: Trace) -> SeamFacts:
+    acted = Counter(name for call in run.calls for name in call.request.edits)
+    acted.update({call.response.limit.name for call in run.calls if call.response and call.response.limit})
+    claimed = dict.fromkeys(as_object(run.config.get("harness_seams")), 0)
+    for name in (as_text(event.data.get("seam")) for event in run.events if event.name == "seam"):
+        claimed[name] = claimed.get(name, 0) + 1
+    errors = sum(event.name == "tool_error" for event in run.events)
+    facts = SeamFacts(
+        observed_triggers={name: acted[name] for name in PROXY_SEAMS if name in as_object(run.config.get("seams"))},
+        claimed_triggers=claimed,
+        path=_path(trace),
+        claimed_end=run.end.reason if run.end else None,
+        claimed_tool_errors=errors if errors or "harness_seams" in run.config else None,
+    )
+    with contextlib.suppress(msgspec.ValidationError):  # not a run of the digest task
+        rules = msgspec.convert(run.config.get("digest"), digest.Rules)
+        seen = digest.on_the_wire(trace, rules)
+        words = [as_count(event.data.get("words")) or 0 for event in run.events if event.name == "published"]
+        facts.final_out_of_band, facts.published_out_of_band = not seen.final_is_in_band, seen.published_out_of_band
+        facts.claimed_published_out_of_band = sum(not rules.min_words <= count <= rules.max_words for count in words)
+    return facts
+
+
+def _path(trace: Trace) -> str:
+    """Such as `search*2 search! publish final`: ! marks a failure, and ? a result that never reached the model."""
+    names = []
+    for step in trace.steps:
+        is_answer = step.action.tool == MESSAGE and not step.rejected
+        name = "final" if is_answer else step.kind if step.action.role == "shell" else step.action.tool
+        mark = "!" if step.failed else "?" if step.result is None and step.kind != "finish" and not is_answer else ""
+        names.append(name + mark)
+    return " ".join(name + (f"*{count}" if (count := len(list(same))) > 1 else "") for name, same in groupby(names))

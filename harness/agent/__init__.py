@@ -1,0 +1,1 @@
+"""The reference agent: a bare model loop, and seams that each add one behaviour to it."""
