@@ -2,10 +2,12 @@
 
 import asyncio
 import errno
+import logging
 import socket
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from seamtap.proxy.address import authority
 from seamtap.proxy.refusals import Refusal
@@ -13,6 +15,21 @@ from seamtap.recordings.errors import SeamtapError, TooLarge
 from seamtap.recordings.records import Api
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """A client that speaks bad HTTP is not a fault of this program."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args = (
+            "seamtap: warning: refused a request that is not valid HTTP (%s)",
+            (type(error).__name__,),
+        )
+        record.exc_info = None
+    return True
+
+
+_logger = logging.getLogger(__name__)
+_logger.addFilter(_without_traceback)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -70,6 +87,7 @@ class Listener:
             handler_cancellation=True,  # a client that leaves must stop the model too
             auto_decompress=False,
             access_log=None,
+            logger=_logger,
             max_line_size=1 << 16,
             max_field_size=1 << 16,
         )

@@ -55,7 +55,7 @@ class Replay:
                 # A 404, because agents stop on it where they would retry a 400 or a 500 for minutes.
                 raise Refusal(404, "not_recorded", self.matcher.explain_miss(*key))
             headers, answer = answer_to(entry.call, body)
-        except (Refusal, SeamtapError) as error:
+        except (Refusal, SeamtapError, RecursionError) as error:
             refusal = error if isinstance(error, Refusal) else Refusal(400, "cannot_replay", str(error))
             self._log(refusal.message)
             return refusal_response(refusal, api)

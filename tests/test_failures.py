@@ -19,6 +19,12 @@ def then(script, last):
     return lambda agent: ([agent.run(command, "x") for command in script], last(agent))
 
 
+def keeps_refusing(agent):
+    for _ in range(3):
+        agent.say("I would list the files.", "Call a tool.")
+        del agent.history[-2]  # as mini-swe-agent does with a reply that it cannot use
+
+
 FIX = "sed -i s/a/b/ /repo/src/calc.py"
 OVERFLOW = {"error": {"message": "This model's maximum context length is 2048 tokens."}}
 CASES = {
@@ -29,6 +35,7 @@ CASES = {
         "breakdown",
         "exchange_breakdown",
     ),
+    "text that the harness keeps refusing": (keeps_refusing, "breakdown", "exchange_breakdown"),
     "empty reply": (then([FIX], lambda agent: agent.say("")), "breakdown", "exchange_breakdown"),
     "loop": (then(["ls"] * 4, lambda agent: agent.say("I give up.")), "finished", "loop_or_budget"),
     "overflow": (then([FIX], lambda agent: agent.send(OVERFLOW, status=400)), "context_overflow", "loop_or_budget"),

@@ -50,6 +50,14 @@ def test_a_log_that_nobody_reads_holds_up_no_call(start):
     assert [client.post(ask(), "/" + "x" * 4000).status for _ in range(100)] == [200] * 100
 
 
+def test_bad_http_gets_a_400_and_no_traceback_or_header_in_the_log(start):
+    client = start(log=subprocess.PIPE)
+    assert client.post(ask(), headers={"Authorization": "HUSH" * 20_000}).status == 400
+    client.process.terminate()
+    log = client.process.stderr.read()
+    assert ("not valid HTTP" in log, "Traceback" in log, "HUSH" in log) == (True, False, False)
+
+
 def test_a_port_in_use_is_named(out):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from seamtap.analyze.behaviour import agents
-from seamtap.analyze.behaviour.actions import MESSAGE, actions_in
+from seamtap.analyze.behaviour.actions import MESSAGE, Action, actions_in
 from seamtap.analyze.behaviour.stalls import Stall, StallDetector, Thresholds
 from seamtap.analyze.behaviour.steps import Step
-from seamtap.analyze.conversation import History, Message, Prompt, newest
+from seamtap.analyze.conversation import History, Message, Prompt, ToolResult, newest
 from seamtap.recordings.reader import Call
 from seamtap.recordings.records import Choice
 
@@ -232,14 +232,14 @@ class Threader:
         """Turn a reply's actions into steps."""
         thread, response = turn.thread, turn.call.response
         tokens = (response.prompt_tokens or 0) + (response.completion_tokens or 0) if response else 0
-        by_id = {result.call_id: result for message in results or () for result in message.results}
-        unclaimed = [result for message in results or () for result in message.results]
-        for place, action in enumerate(actions_in(choice, thread.has_tools)):
+        actions = actions_in(choice, thread.has_tools)
+        previous = thread.steps[-1] if thread.steps else None
+        for place, (action, result) in enumerate(zip(actions, _results_for(actions, results or []), strict=True)):
             step = Step(
                 thread.number, turn.call.number, action, action.effect.kind, 0 if place else tokens, result_call=by_call
             )
-            result = by_id.get(action.id) if action.id and len(by_id) == len(unclaimed) else None
-            result = result or (unclaimed[place] if place < len(unclaimed) else None)
+            if results is None and previous and previous.rejected and previous.action.tool == action.tool == MESSAGE:
+                action.is_malformed |= not previous.action.is_malformed  # this harness takes no plain answer
             if result:
                 step.conclude(result.text, result.is_error)
             elif results is not None and (_text(results) or action.id is None):
@@ -277,6 +277,15 @@ class Threader:
                 thread.role = "subagent"
             elif thread not in working:
                 thread.role = "side"
+
+
+def _results_for(actions: list[Action], messages: list[Message]) -> list[ToolResult | None]:
+    """By call id; or in order, where the ids are missing, repeated or rewritten."""
+    given = [result for message in messages for result in message.results]
+    by_id: dict[str | None, ToolResult] = {result.call_id: result for result in given}
+    if len(by_id) == len(given) and any(action.id in by_id for action in actions):
+        return [by_id.get(action.id) for action in actions]
+    return [given[place] if place < len(given) else None for place in range(len(actions))]
 
 
 def _last_said(messages: list[Message]) -> str | None:
