@@ -78,7 +78,11 @@ def _cell_figures(runs: list[Summary]) -> Row:
     }
 
 
-def _triggers(runs: list[Summary], seam: str | None) -> int:
+def _triggers(runs: list[Summary], seam: str | None, is_observed: bool) -> int | None:
+    if is_observed and not any(
+        seam in run.seams.observed_triggers if seam else run.seams.observed_triggers for run in runs
+    ):
+        return None  # a seam in the proxy looks for its trigger only while it is on
     counts = (
         each for run in runs for each in (*run.seams.observed_triggers.items(), *run.seams.claimed_triggers.items())
     )
@@ -96,8 +100,8 @@ def _effect(cell: str, runs: list[Summary], base: list[Summary], group: list[Sum
     return {
         "seam": seam,
         "seam_is_on": isolated and isolated[1] == "with",
-        "triggers": source and _triggers(runs, seam),
-        "baseline_triggers": _triggers(base, seam) if source and seam else None,
+        "triggers": source and _triggers(runs, seam, is_observed),
+        "baseline_triggers": _triggers(base, seam, is_observed) if source and seam else None,
         "triggers_from": source,
         **{key: compared.get(key) for key in _FROM_CONTRAST},
         "baseline_rate": compared.get("baseline_rate"),
@@ -110,7 +114,7 @@ def _judge(row: Row, margin: float | None, family: int) -> None:
     is_shown = row["p_holm"] is not None and row["p_holm"] < stats.ALPHA
     gain = (row["difference"] or 0) * (1 if row["seam_is_on"] else -1)  # what having the seam adds
     way = f"{abs(gain) * 100:.0f} points {'higher' if gain > 0 else 'lower'}"
-    if row["triggers_from"] and not row["triggers"] + row["baseline_triggers"]:
+    if row["triggers_from"] and not (row["triggers"] or row["baseline_triggers"]):
         verdict, reading = "not_exercised", "It never had a turn, so these runs say nothing about it."
         reading += " Yet the cells differ, so look for another cause, or an unreported trigger." if is_shown else ""
     elif row["p_value"] is None:
@@ -121,7 +125,8 @@ def _judge(row: Row, margin: float | None, family: int) -> None:
         verdict, reading = "no_effect", f"Any effect on the rate is within {margin * 100:g} points."
     elif gain:
         verdict = "unclear"
-        reading = f"A trend: with it, the rate is {way} (p = {row['p_value']:.2g} before correction). "
+        opening = "A trend" if row["p_value"] < 0.5 else "Too few runs to tell"
+        reading = f"{opening}: with it, the rate is {way} (p = {row['p_value']:.2g} before correction). "
         reading += _to_settle(row, family)
     else:
         verdict, reading = "unclear", "The rates are equal, which does not show that it has no effect."

@@ -42,7 +42,7 @@ def cost_of(run: Summary, prices: Mapping[str, Price]) -> float | None:
     cost = 0.0
     for model, spend in run.spend.items():
         price = prices.get(model) or prices.get(run.label("model") or "") or prices.get("*")
-        if price is None:
+        if price is None or spend.cached > spend.prompt:  # such counts contradict each other
             return None
         cost += (
             (spend.prompt - spend.cached) * price.prompt
@@ -73,6 +73,7 @@ def _figures(runs: list[Summary], keep: float, prices: Mapping[str, Price]) -> R
     saved = sum(run.tokens_after_stall or 0 for run in stopped)
     costs = [cost_of(run, prices) for run in runs]
     cost = math.fsum(each for each in costs if each is not None) if any(each is not None for each in costs) else None
+    cached = sum(run.row["cached_tokens"] or 0 for run in runs)
     has_steps = any(run.row["steps"] is not None for run in runs)
     return {
         "runs": len(runs),
@@ -82,7 +83,7 @@ def _figures(runs: list[Summary], keep: float, prices: Mapping[str, Price]) -> R
         "lower_bound": any(run.row["lower_bound"] for run in runs) or (cost is not None and None in costs),
         "median_peak_context": median_of(run.row["peak_context"] for run in runs),
         "median_context_growth": median_of(run.row["context_growth"] for run in runs),
-        "cache_share": sum(run.row["cached_tokens"] or 0 for run in runs) / counted_prompt if counted_prompt else None,
+        "cache_share": cached / counted_prompt if counted_prompt and cached <= counted_prompt else None,
         "keep": keep,
         **{f"max_{measure}": smallest_cap(runs, measure, keep) for measure in MEASURES},
         "stall_stop_runs": len(stopped) if has_steps else None,

@@ -37,8 +37,10 @@ def seam_facts(run: Run, trace: Trace) -> SeamFacts:
         observed_triggers={name: acted[name] for name in PROXY_SEAMS if name in as_object(run.config.get("seams"))},
         claimed_triggers=claimed,
         path=_path(trace),
-        claimed_end=run.end.reason if run.end else None,
-        claimed_tool_errors=errors if errors or "harness_seams" in run.config else None,
+        claimed_end=run.end.reason if run.end and run.end.reason not in ("exited", "interrupted") else None,
+        claimed_tool_errors=errors
+        if run.evidence == "observed" and (run.events or "harness_seams" in run.config)
+        else None,
     )
     with contextlib.suppress(msgspec.ValidationError):  # not a run of the digest task
         rules = msgspec.convert(run.config.get("digest"), digest.Rules)

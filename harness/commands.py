@@ -201,8 +201,9 @@ def agent(
     )
     try:
         click.echo(printable(coder.run(task, coding.SYSTEM)))
+        events.report("end", {"reason": "answered"})
     except Stop as stop:
-        events.report("stopped", {"reason": str(stop)})
+        events.report("end", {"reason": str(stop)})
         raise click.ClickException(f"the agent stopped without an answer: {stop}") from None
 
 

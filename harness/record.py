@@ -22,6 +22,7 @@ from seamtap.proxy.intercept import Interception, interception
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.blobs import pack
 from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.jsonvalues import as_text
 from seamtap.recordings.records import Event, Patch, now
 from seamtap.recordings.redact import safe_command, safe_text, secrets_in
 
@@ -94,9 +95,11 @@ def record(
                 run.end("not_started")
                 raise CannotRun(f"cannot run {command[0]}: {error.strerror}") from None
             result = Recorded(run.writer.folder, signals.wait_for(child))
-            run.writer.note(*(Event(now(), *event) for event in events.read_events(reported, hidden)))
+            claimed = [Event(now(), *event) for event in events.read_events(reported, hidden)]
+            run.writer.note(*claimed)
+        reason = next((as_text(event.data.get("reason")) for event in reversed(claimed) if event.name == "end"), "")
         was_stopped = signals.interrupted and result.exit_code != 0
-        run.end("interrupted" if was_stopped else "exited", result.exit_code)
+        run.end("interrupted" if was_stopped else reason[:200] or "exited", result.exit_code)
         if snapshot:
             run.writer.note(Patch(pack(snapshot.diff(), 1 << 20)))
         if verify is not None and not was_stopped:

@@ -36,8 +36,9 @@ def import_(kind: str, paths: tuple[Path, ...], out: Path, labels: tuple[str, ..
     result = import_files(kind, paths, out, pairs(labels, "--label"))
     for message in result.warnings:
         warn(message)
+    noun = {"labels": "label", "reference": "reference"}.get(kind, "grade")
     unchanged = f"; {result.unchanged:,} already there" if result.unchanged else ""
-    say(f"Imported {counted(result.runs, 'run')} and attached {counted(result.grades, 'grade')} in {out}{unchanged}")
+    say(f"Imported {counted(result.runs, 'run')} and attached {counted(result.grades, noun)} in {out}{unchanged}")
 
 
 @click.command(name="index")

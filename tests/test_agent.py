@@ -31,7 +31,7 @@ def test_it_fixes_a_bug_under_record_and_reports_its_seams(tmp_path, out):
         command += [*SEAMTAP, "agent", "--model", "m", "--check", check, "Fix it."]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
     run = read_run(out / "run")
-    assert (result.stdout, run.resolved) == ("Fixed.\n", True)
+    assert (result.stdout, run.resolved, run.end.reason) == ("Fixed.\n", True, "answered")
     assert [event.data["seam"] for event in run.events if event.name == "seam"] == ["s3", "s1"]
     assert [(row["kind"], row["rejected"]) for row in rows("steps", out)][2:] == [
         ("edit", True),

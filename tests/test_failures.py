@@ -106,8 +106,8 @@ def test_blind_review_from_packs_to_a_settled_label(out, tmp_path):
 
     review("one", ["wrong fix", "wrong_fix", "undetermined", "undetermined"])
     assert set(verdicts()) == {("insufficient_validation", "rule")}
-    assert "4 grades" in review("two", ["Wrong_Fix", "wrong_fix", "undetermined", "wrong_fix"])
-    assert "0 grades" in review("two", ["Wrong_Fix", "wrong_fix", "undetermined", "wrong_fix"])
+    assert "4 labels" in review("two", ["Wrong_Fix", "wrong_fix", "undetermined", "wrong_fix"])
+    assert "0 labels" in review("two", ["Wrong_Fix", "wrong_fix", "undetermined", "wrong_fix"])
     assert rows("agreement", out)[0] == {"reviewer": "one", "other": "two", "runs": 4, "agreed": 3, "kappa": 0.5}
     assert [row["case"] for row in rows("agreement", out, "--disagreements")] == cases[3:]
     review("three", ["", "", "", "mislocalization"], settled="yes")

@@ -267,6 +267,9 @@ def test_a_swebench_grade_attaches_by_task_and_labels_or_becomes_a_run(load, out
     ]
     load("swebench", {"report.json": {"t1": {"resolved": False}}}, "--label", "model=y")
     assert columns(out, "resolved")[-2:] == [(True,), (False,)]
+    assert "under other labels (model=x)" in load(
+        "swebench", {"t1/report.json": {"resolved": True}}, "--label", "model=z"
+    )
     assert "both grade t9" in load("swebench", {f"{m}/t9/report.json": {"resolved": True} for m in "xy"}, status=1)
 
 
@@ -329,6 +332,7 @@ def test_equal_rows_are_separate_runs(load, out):
         ("task,resolved,cost\na,1,0,5\n", "line 2: it has 4 cells"),
         ("task;resolved;cost\na;1;1,234\n", "could be read in two ways"),
         ("task,resolved,tokens\na,1,12.000\n", "could be read in two ways"),
+        ("task,resolved,prompt_tokens,cached_tokens\na,1,100,500\n", "must include the cached tokens"),
         ("task,resolved,calls\na,1,-3\n", "not a number"),
         ("task,resolved,calls\na,1,2.5\n", "not a whole number"),
         ("task,resolved,Resolved\na,1,0\n", "has resolved twice"),

@@ -49,6 +49,7 @@ def test_stall_stop_refuses_from_the_call_that_the_analyzer_predicts(send, upstr
     assert "repeat in calls 2 to 4" in read_run(out / "with_stall_stop").call(5).response.cause
     _, row = rows("ablate", out)
     assert (row["triggers"], row["triggers_from"], row["token_difference"]) == (1, "observed", -660)
+    assert row["baseline_triggers"] is None
 
 
 @pytest.mark.parametrize("api", APIS)

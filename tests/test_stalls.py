@@ -55,6 +55,16 @@ def test_a_failure_that_differs_only_in_its_numbers_is_a_repeat(out):
     assert stalls(out, script) == [("repeat", 1, 3)]
 
 
+@pytest.mark.parametrize("command", ["cat job.py", "grep -rn running ."])
+def test_source_code_that_says_still_running_is_no_polling(out, command):
+    assert stalls(out, each(3, lambda agent, n: agent.run(command, "# is it still running?"))) == [("repeat", 1, 3)]
+
+
+def test_a_shell_call_without_a_command_can_be_rejected(out):
+    script = each(3, lambda agent, n: agent.do("bash", {"command": n}, "Error: command must be a string"))
+    assert stalls(out, script) == [("error_streak", 1, 3)]
+
+
 def edit_then_test(agent, n):
     agent.do("edit", {"path": "a.py", "new": f"v{n}"}, "Edited.")
     agent.run("pytest", "1 failed", 1)

@@ -97,7 +97,7 @@ def tool_action(name: str, arguments: Json) -> Action:
     if kind == "edit" and not files:
         files = patched_files("\n".join(map(as_text, kept.values())))
     effect = Effect(kind, () if kind == "search" else files, runs_code=kind == "test", waits=role == "wait")
-    return Action(name, _canonical(kept), effect, role)
+    return Action(name, _canonical(kept), effect, "" if role == "shell" else role)  # a shell that got no command
 
 
 def _canonical(arguments: Json) -> str:

@@ -24,6 +24,7 @@ _FAILURE_IN_PROSE = re.compile(
     r"|\b[1-9]\d* (?:failed|failing|errors?)\b|command not found|No such file or directory",
     re.M,
 )
+_SOURCE_FILE = re.compile(r"\.(?!(log|out|txt|json|status|pid)$)\w+$")
 _EDGE = 2000  # a verdict is at one end of an output
 
 
@@ -79,9 +80,9 @@ class Step:
             self.failed = bool(exit_code)
         self.rejected |= action.is_malformed
         self.failed = bool(self.failed) or self.rejected
-        is_waiting = (
-            self.kind != "edit" and (len(raw) < 400 or self.kind != "read") and agents.STILL_RUNNING.search(raw[-400:])
-        )
+        # Source code may say "still running" too, so only a command's or a status file's words count.
+        is_status = self.kind == "read" and len(raw) < 400 and not any(map(_SOURCE_FILE.search, self.files))
+        is_waiting = (is_status or self.kind in ("command", "test")) and agents.STILL_RUNNING.search(raw[-400:])
         self.polling = not self.rejected and (action.effect.waits or bool(is_waiting))
 
 

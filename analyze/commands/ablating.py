@@ -28,7 +28,7 @@ _SEAMS = ["triggers", "baseline_triggers", "triggers_from", "difference", "inter
 
 def _print_for_people(rows: list[Row], form: str, baseline: str, own: list[str]) -> None:
     def section(title: str, chosen: list[Row], keys: list[str]) -> None:
-        if columns := [key for key in keys if any(row[key] not in (None, {}) for row in chosen)]:
+        if columns := [key for key in keys if key in own or any(row[key] not in (None, {}) for row in chosen)]:
             click.echo(f"## {markdown_text(title)}\n" if form == "markdown" else one_line(title))
             print_rows(chosen, form, ["labels", *columns])
             click.echo()
@@ -88,7 +88,8 @@ def ablate(
         print_rows(rows, form)
     note_gaps(chosen)
     if rows and not any(row["labels"]["cell"] == baseline for row in rows):
-        say(f"note: no cell is named {baseline}, so nothing is compared; name one with --baseline")
+        cells = ", ".join(dict.fromkeys(str(row["labels"]["cell"]) for row in rows))
+        say(f"note: no cell is named {baseline}, so nothing is compared; --baseline may be one of: {cells}")
     elif rows and not any(row["seam"] for row in rows):
         say("note: no cell is named no_SEAM or with_SEAM, so there is no verdict on a seam")
 

@@ -170,7 +170,7 @@ def pairings(
     "prices",
     multiple=True,
     metavar="MODEL=PROMPT/COMPLETION[/CACHED]",
-    help="For a million tokens. MODEL may be *.",
+    help="For a million tokens. MODEL may be *. CACHED defaults to PROMPT.",
 )
 @options.stall
 @options.where
@@ -205,7 +205,7 @@ def budgets(
     note_gaps(chosen)
     if unpriced := sum(row.get("unpriced_runs") or 0 for row in rows):
         models = ", ".join(sorted({model for run in chosen for model in run.spend if model})) or "not named"
-        say(f"note: {counted(unpriced, 'run')} had no price or no token counts; the models are {models}")
+        say(f"note: {counted(unpriced, 'run')} lacked a price, or prompt and completion counts; models: {models}")
 
 
 @click.command()

@@ -63,7 +63,7 @@ def calls(folder: Path, where: dict[str, str], form: str) -> None:
 @options.form
 def steps(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
     """Print a row for each action that an agent took."""
-    columns = ["run", "step", "call", "role", "kind", "failed", "rejected", "stall", "tool", "action"]
+    columns = ["run", "step", "call", "role", "kind", "failed", "rejected", "polling", "stall", "tool", "action"]
     print_rows(list(step_rows(open_runs(folder), where, thresholds)), form, columns)
 
 

@@ -30,7 +30,7 @@ The labels go back with: seamtap import labels labels.csv --out DIR --label revi
 _EDGE = 1500
 _ENDINGS = {
     "finished": "The model finished.",
-    "budget": "A budget ran out.",
+    "budget": "The run was stopped at a limit on its tokens, calls, time or repetitions.",
     "context_overflow": "The last prompt did not fit the context window.",
     "output_limit": "The last reply reached its limit of output tokens.",
     "breakdown": "The last call failed, or its reply could not be parsed.",

@@ -212,6 +212,12 @@ def _add_verdicts(
                 "import each evaluation by itself, with its --label"
             )
     bare = [task for task in by_task if not candidates[task]]
+    if others := [run for run in existing if run.labels.get("task") in by_task and not candidates[run.labels["task"]]]:
+        theirs = " ".join(f"{key}={others[0].labels.get(key)}" for key in labels)
+        result.warnings.append(
+            f"runs of these tasks are in the set under other labels ({theirs}), so the grades became new runs. "
+            "If a --label was mistyped, delete those new folders and import again."
+        )
     runs = [
         ImportedRun(
             task,

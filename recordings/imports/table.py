@@ -44,6 +44,8 @@ def _run(line: sheets.Line, source: str) -> ImportedRun:
     ]
     if prompt is not None and completion is not None and tokens not in (None, prompt + completion):
         raise line.error(f"tokens is {tokens}, but prompt_tokens and completion_tokens add up to {prompt + completion}")
+    if prompt is not None and (cached or 0) > prompt:
+        raise line.error(f"cached_tokens is {cached}, over prompt_tokens; the prompt must include the cached tokens")
     resolved, cost = line.flag("resolved"), line.number("cost", whole=False)
     run = ImportedRun(task, model.identity_of(labels, resolved, counts, cost), labels)
     if any(each is not None for each in (*counts, cost)):
