@@ -73,11 +73,15 @@ def one_run(out, policy, cell="full"):
     return run
 
 
-def test_a_model_that_ignores_the_nudge_is_stopped(out):
-    def count(request):
-        return tool_call(request, "count_words", text="the same words")
-
-    nudged, left = one_run(out, count), one_run(out, count, "no_s6")
+@pytest.mark.parametrize(
+    "policy",
+    [
+        lambda request: tool_call(request, "count_words", text="the same words"),
+        lambda request: {"role": "assistant", "content": "The same short answer."},
+    ],
+)
+def test_a_model_that_ignores_the_nudge_is_stopped(out, policy):
+    nudged, left = one_run(out, policy), one_run(out, policy, "no_s6")
     assert [(len(run.calls), run.end.reason) for run in (nudged, left)] == [(4, "no_progress"), (8, "max_turns")]
     assert "repeating yourself" in nudged.call(4).request_json()["messages"][-1]["content"]
 

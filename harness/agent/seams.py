@@ -85,10 +85,10 @@ class PublishGate(Seam):
         return problem if problem and self.fires(agent, problem=problem) else None
 
 
-def _step(agent: Agent, use: Use) -> Step:
-    (action,) = actions_in(Choice(tool_calls=[use.call]), has_tools=True)
-    step = Step(1, agent.turn, action, action.effect.kind)
-    step.conclude(use.result)
+def _step(turn: int, reply: Choice, result: str) -> Step:
+    (action,) = actions_in(reply, has_tools=True)
+    step = Step(1, turn, action, action.effect.kind)
+    step.conclude(result)
     return step
 
 
@@ -100,7 +100,7 @@ class StopCondition(Seam):
     detector: StallDetector = field(default_factory=lambda: StallDetector(Thresholds(repeats=2, max_period=1)))
 
     def after_tool(self, agent: Agent, use: Use) -> None:
-        step = _step(agent, use)
+        step = _step(agent.turn, Choice(tool_calls=[use.call]), use.result)
         if step.kind == "search" or step.is_edit:  # after an edit, the same search is a new question
             stall = self.detector.add(step)
             if stall and stall.kind == "repeat" and step.kind == "search" and self.fires(agent):
@@ -116,11 +116,17 @@ class NoProgress(Seam):
     was_nudged: bool = False
 
     def after_tool(self, agent: Agent, use: Use) -> None:
-        self.detector.add(_step(agent, use))
+        self._see(_step(agent.turn, Choice(tool_calls=[use.call]), use.result))
+
+    def _see(self, step: Step) -> None:
+        self.detector.add(step)
         self.was_nudged &= self.detector.ongoing is not None
 
     def before_call(self, agent: Agent) -> None:
-        if self.detector.ongoing and agent.messages[-1]["role"] == "tool" and self.fires(agent):
+        if [message["role"] for message in agent.messages[-2:]] == ["assistant", "user"]:  # an answer was sent back
+            answer, objection = (message["content"] for message in agent.messages[-2:])
+            self._see(_step(agent.turn - 1, Choice(answer), objection))
+        if self.detector.ongoing and self.fires(agent):
             if self.was_nudged:
                 raise Stop("no_progress")
             self.was_nudged = True
