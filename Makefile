@@ -1,7 +1,8 @@
 # Each target sets up the environment it needs, under .venv*.
 PYTHON ?= $(shell python3.11 -c "" 2>/dev/null && echo python3.11 || echo python3)
 BIN := $(CURDIR)/.venv/bin
-PIP := -m pip install --quiet --disable-pip-version-check
+# Python compiles what it imports; compiling all of numpy and pyarrow up front only adds to the wait.
+PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 
 .PHONY: install demo test lint test-real test-agents bench bench-proxy bench-rules clean
 
