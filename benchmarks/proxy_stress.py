@@ -40,16 +40,17 @@ def many_streams(model: Process, report: Report) -> None:
 
 def scaling(model: Process, report: Report) -> None:
     rows = []
-    for title, turns, scale in (
-        ("usual", TURNS, 1),
-        ("10 x size", TURNS, 10),
-        ("10 x turns", 10 * TURNS, 1),
-        ("both", 10 * TURNS, 10),
+    # Eight at once, because one usual conversation adds less memory than the allocator's slack can hide.
+    for title, turns, scale, count in (
+        ("usual", TURNS, 1, 8),
+        ("10 x size", TURNS, 10, 8),
+        ("10 x turns", 10 * TURNS, 1, 8),
+        ("both, one conversation", 10 * TURNS, 10, 1),
     ):
         with started(seamtap_command(model.url)) as proxy:
             measure(proxy, [conversation("warm-up", turns=3)], "/r/warm-up")
             before = proxy.peak_mb()
-            cost = measure(proxy, [conversation("a", turns, scale)])
+            cost = measure(proxy, [conversation(f"a{n}", turns, scale) for n in range(count)])
             wire = cost.wire_bytes / 1e6
             growth = proxy.peak_mb() - before
         rows.append(
@@ -61,7 +62,7 @@ def scaling(model: Process, report: Report) -> None:
                 "added MB / MB": growth / wire,
             }
         )
-    report.table("One conversation, scaled up", rows)
+    report.table("Eight conversations, scaled up", rows)
     for key in ("CPU ms / MB", "added MB / MB"):
         report.require(all(row[key] <= rows[0][key] for row in rows), f"{key} does not grow")
 

@@ -2,13 +2,13 @@
 
 import os
 import sqlite3
+import sys
 from collections.abc import Iterable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
 import msgspec
-from sqlite_utils import Database
 
 from seamtap.recordings import names
 from seamtap.recordings.chain import SEAL, SEAL_SIZE, ChainReader, Position
@@ -18,6 +18,16 @@ from seamtap.recordings.reader import evidence_files, read_run, run_folders
 from seamtap.recordings.records import Request, Response
 from seamtap.recordings.rows import Row, request_columns, response_columns, run_columns
 from seamtap.recordings.tally import Tally
+
+# sqlite-utils imports pandas wherever that is installed, which alone would double a proxy's memory.
+_hides_pandas = "pandas" not in sys.modules
+if _hides_pandas:
+    sys.modules["pandas"] = None  # type: ignore[assignment]
+try:
+    from sqlite_utils import Database
+finally:
+    if _hides_pandas:
+        del sys.modules["pandas"]
 
 SCHEMA_VERSION = 1
 _TOKENS = dict.fromkeys(("prompt_tokens", "completion_tokens", "cached_tokens"), int)

@@ -1,6 +1,8 @@
 import contextlib
 import shutil
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 
@@ -91,3 +93,10 @@ def test_a_damaged_run_is_left_out_and_named(out):
     make_run(out, "b")
     assert "a/wire.jsonl, line 1" in seamtap("index", out, status=1).stderr
     assert query(out, "SELECT run FROM runs") == [{"run": "b"}]
+
+
+def test_the_proxy_does_not_load_pandas_and_leaves_it_importable():
+    script = "import sys, seamtap.cli, seamtap.proxy.server; print('pandas' in sys.modules); import pandas"
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "False\n"
+    )
