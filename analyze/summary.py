@@ -59,10 +59,6 @@ class Summary(Struct):
         return {"run": self.name, "model": "+".join(sorted(filter(None, self.spend))) or None}.get(key)
 
 
-def _charged(call: Call) -> int:
-    return (call.response.prompt_tokens or 0) + (call.response.completion_tokens or 0) if call.response else 0
-
-
 def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics | None = None) -> Summary:
     calls = [call for call in run.calls if call.is_model_call]
     responses = [call.response for call in calls if call.response]
@@ -80,7 +76,7 @@ def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics |
         latencies_ms=[answer.latency_ms for answer in answers if answer.latency_ms is not None],
         ttfts_ms=[answer.ttft_ms for answer in answers if answer.ttft_ms is not None],
         needs=_needs(row, calls[-1] if calls and is_summed else None),
-        tokens_after_stall=sum(map(_charged, unspent)) if unspent else None,
+        tokens_after_stall=sum(call.charged_tokens for call in unspent) if unspent else None,
         cache_counted_prompt=sum(each.prompt_tokens or 0 for each in responses if each.cached_tokens is not None)
         if is_summed
         else (row["prompt_tokens"] or 0) * (row["cached_tokens"] is not None),
@@ -110,7 +106,7 @@ def _needs(row: Row, last: Call | None) -> dict[str, int | None]:
     """The call that crosses a budget finishes, so a run needs one token more than it had used before its last."""
     tokens, completion = row["tokens"], row["completion_tokens"]
     if last and tokens is not None:
-        tokens += 1 - _charged(last)
+        tokens += 1 - last.charged_tokens
     if last and completion is not None:
         completion += 1 - ((last.response and last.response.completion_tokens) or 0)
     return {"tokens": tokens, "completion_tokens": completion, "calls": row["calls"]}

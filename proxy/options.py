@@ -13,7 +13,7 @@ from seamtap.proxy.budgets import Budget
 from seamtap.proxy.seams import Seams
 from seamtap.proxy.settings import DEFAULT_MAX_BODY_MB, Settings
 from seamtap.recordings.records import MAX_BODY_BYTES
-from seamtap.recordings.terminal import pairs
+from seamtap.recordings.terminal import out_option, pairs
 
 Command = Callable[..., Any]
 _COUNT = click.IntRange(min=0)
@@ -34,18 +34,10 @@ host = click.option("--host", default="127.0.0.1", show_default=True, help="The 
 port = click.option(
     "--port", type=click.IntRange(0, 65535), default=8800, show_default=True, help="0 picks a free one."
 )
-out = click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default="runs",
-    show_default=True,
-    metavar="DIR",
-    help="The recording set to add to.",
-)
 
 _OPTIONS = [
     click.option("--upstream", metavar="URL", help="The model server, with or without /v1."),
-    out,
+    out_option,
     click.option(
         "--label", "labels", multiple=True, metavar="K=V", help="Store a label, such as task=add. Repeatable."
     ),

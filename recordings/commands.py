@@ -8,20 +8,13 @@ from seamtap.recordings import names
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.imports import FORMATS
 from seamtap.recordings.reader import RecordingSet
-from seamtap.recordings.terminal import counted, pairs, say, warn
+from seamtap.recordings.terminal import counted, out_option, pairs, say, warn
 
 
 @click.command(name="import")
 @click.argument("kind", metavar="FORMAT", type=click.Choice(FORMATS))
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default="runs",
-    show_default=True,
-    metavar="DIR",
-    help="The recording set to add to.",
-)
+@out_option
 @click.option(
     "--label", "labels", multiple=True, metavar="K=V", help="Label the new runs, or pick the runs that grades are for."
 )

@@ -63,6 +63,11 @@ class Call:
         return self.request.api != "other" and self.outcome != "refused"
 
     @property
+    def charged_tokens(self) -> int:
+        """Prompt plus completion, as far as they are known."""
+        return (self.response.prompt_tokens or 0) + (self.response.completion_tokens or 0) if self.response else 0
+
+    @property
     def reply(self) -> list[Choice]:
         return self.response.reply if self.response else []
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 import click
 
@@ -10,6 +11,15 @@ from seamtap.recordings.jsonvalues import well_formed
 
 # Control characters, and the bidirectional overrides that reorder what is displayed.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+out_option = click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default="runs",
+    show_default=True,
+    metavar="DIR",
+    help="The recording set to add to.",
+)
 
 
 def printable(text: str) -> str:

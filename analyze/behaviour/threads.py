@@ -230,8 +230,7 @@ class Threader:
         was_dropped: bool = False,
     ) -> None:
         """Turn a reply's actions into steps."""
-        thread, response = turn.thread, turn.call.response
-        tokens = (response.prompt_tokens or 0) + (response.completion_tokens or 0) if response else 0
+        thread, tokens = turn.thread, turn.call.charged_tokens
         actions = actions_in(choice, thread.has_tools)
         previous = thread.steps[-1] if thread.steps else None
         for place, (action, result) in enumerate(zip(actions, _results_for(actions, results or []), strict=True)):
