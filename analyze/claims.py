@@ -1,7 +1,6 @@
 """claims.json: the figures of a recording set, and the digest of every file they rest on."""
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,8 @@ from seamtap.analyze.ablation import ablate
 from seamtap.analyze.overview import overview
 from seamtap.analyze.summary import Summary
 from seamtap.recordings import names
-from seamtap.recordings.errors import DamagedRecording, NewerFormat, SeamtapError
-from seamtap.recordings.jsonvalues import as_count, as_object, parse
+from seamtap.recordings.documents import read_document, write_document
+from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.reader import RecordingSet
 from seamtap.recordings.rows import Row
 
@@ -77,27 +76,11 @@ def file_digests(recordings: RecordingSet) -> dict[str, str]:
 
 
 def write_claims(root: Path, files: dict[str, str], figures: list[Figure]) -> None:
-    draft = root / f".{names.CLAIMS}.{os.getpid()}"
-    try:
-        draft.touch(mode=0o600)
-        draft.write_bytes(
-            msgspec.json.format(msgspec.json.encode(Claims(CLAIMS_FORMAT, __version__, files, figures))) + b"\n"
-        )
-        draft.replace(root / names.CLAIMS)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_document(root / names.CLAIMS, Claims(CLAIMS_FORMAT, __version__, files, figures))
 
 
 def read_claims(root: Path) -> Claims:
     path = root / names.CLAIMS
     if not path.is_file():
         raise SeamtapError(f"{root} has no {names.CLAIMS}, so there is nothing to check; `seamtap publish` writes it")
-    document = parse(path.read_text(encoding="utf-8-sig", errors="replace"))
-    if document is None:
-        raise DamagedRecording(f"{path} is not JSON")
-    if (stated := as_count(as_object(document).get("format")) or 0) > CLAIMS_FORMAT:
-        raise NewerFormat(f"{path} has format version {stated}, newer than this seamtap reads. Upgrade seamtap.")
-    try:
-        return msgspec.convert(document, Claims)
-    except msgspec.ValidationError as error:
-        raise DamagedRecording(f"{path} is not a claims file: {error}") from None
+    return read_document(path, Claims, CLAIMS_FORMAT)

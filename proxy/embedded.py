@@ -14,7 +14,8 @@ from seamtap.proxy.listener import Handler, Listener, bind
 from seamtap.proxy.runs import OneRun
 from seamtap.proxy.server import Proxy
 from seamtap.proxy.settings import Settings
-from seamtap.recordings import index
+from seamtap.proxy.snapshots import ServerLog
+from seamtap.recordings import index, names
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.jsonvalues import storable
 from seamtap.recordings.logfile import require_writable_set
@@ -65,6 +66,8 @@ class Recording:
         runs = OneRun(self.writer, self.settings.seams)
         with bind("127.0.0.1", 0) as listening, loop_thread() as run:
             proxy = Proxy(self.settings, runs, listening, log_calls=log_calls)
+            server = ServerLog(self.settings, self.writer.folder / names.SERVER, self.writer.run_id)
+            run(server.snapshot("start"))
             run(proxy.listener.start())
             try:
                 yield f"{proxy.listener.url}/r/{runs.token}/v1"
@@ -72,6 +75,7 @@ class Recording:
                 with contextlib.suppress(TimeoutError):
                     run(asyncio.wait_for(proxy.drain(), _DRAIN_SECONDS))
                 run(proxy.close())
+                run(server.snapshot("end"))
 
     def event(self, name: str, data: dict[str, Any]) -> None:
         """Store something that the harness says happened."""

@@ -73,6 +73,10 @@ _OPTIONS = [
         help="The largest request or response.",
     ),
     click.option("--fsync", is_flag=True, help="Wait for the disk on every record, to survive a power cut."),
+    click.option("--no-snapshots", is_flag=True, help="Do not ask the server for its identity and /metrics."),
+    click.option(
+        "--exclusive-server", is_flag=True, help="Nobody else uses the server, so `check` fails on unrecorded tokens."
+    ),
 ]
 
 
@@ -92,6 +96,8 @@ def proxy_options(command: Command) -> Command:
             ),
             seams=Seams.parse(given.pop("seams"), given.pop("thresholds")),
             max_body_bytes=given.pop("max_body_mb") << 20,
+            snapshots=not given.pop("no_snapshots"),
+            exclusive_server=given.pop("exclusive_server"),
             client_key=given.pop("client_key", None),
             **{name: given.pop(name) for name in ("refusal_status", "fsync", "upstream_key", "upstream_ca")},
         )

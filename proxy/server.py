@@ -6,6 +6,7 @@ import gc
 import resource
 import signal
 import socket
+import uuid
 from collections.abc import Callable
 
 from seamtap.proxy.background import Indexer, Log
@@ -13,8 +14,12 @@ from seamtap.proxy.listener import Listener, bind
 from seamtap.proxy.relay import Relay
 from seamtap.proxy.runs import NamedRuns, Runs
 from seamtap.proxy.settings import Settings
+from seamtap.proxy.snapshots import ServerLog
+from seamtap.recordings import names
 from seamtap.recordings.logfile import require_writable_set
 from seamtap.recordings.terminal import counted
+
+_SNAPSHOT_SECONDS = 60
 
 
 class Proxy:
@@ -55,6 +60,14 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+async def _snapshot_when_idle(server: ServerLog, listener: Listener) -> None:
+    """So that a proxy which is killed, or still running, can be reconciled up to its last quiet moment."""
+    while server.is_worth_asking:
+        await asyncio.sleep(_SNAPSHOT_SECONDS)
+        if not listener.in_flight:
+            await server.snapshot("between")
+
+
 async def serve(
     settings: Settings,
     *,
@@ -72,7 +85,11 @@ async def serve(
         runs = NamedRuns(settings, labels or {})
         proxy = Proxy(settings, runs, listening, log_calls=log_calls)
         signals = stop_signals()
+        log_id = uuid.uuid4().hex
+        server = ServerLog(settings, settings.out / names.SERVERS / f"{log_id}.jsonl", log_id)
+        await server.snapshot("start")
         await proxy.listener.start()
+        watching = asyncio.create_task(_snapshot_when_idle(server, proxy.listener))
         try:
             proxy.indexer.touch_all()
             gc.freeze()  # what was imported never becomes garbage, so no collection needs to visit it
@@ -87,5 +104,7 @@ async def serve(
             for wait in waits:
                 wait.cancel()
         finally:
+            watching.cancel()
             await proxy.close()
             await runs.close()
+            await server.snapshot("end")

@@ -25,6 +25,8 @@ class Settings:
     client_key: str | None = field(default=None, repr=False)
     upstream_key: str | None = field(default=None, repr=False)
     upstream_ca: Path | None = None
+    snapshots: bool = True  # ask the server for its identity and counters
+    exclusive_server: bool = False  # nobody else uses it, so tokens that were not recorded are a finding
 
     def __post_init__(self) -> None:
         Address.parse(self.upstream)

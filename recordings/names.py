@@ -1,5 +1,6 @@
 """The names inside a recording set."""
 
+import hashlib
 import re
 
 from seamtap.recordings.errors import WrongUsage
@@ -7,6 +8,9 @@ from seamtap.recordings.errors import WrongUsage
 WIRE = "wire.jsonl"
 RUN = "run.jsonl"
 GRADES = "grade-*.jsonl"
+SERVER = "server.jsonl"
+SERVERS = "servers"  # a folder, for the snapshots of `seamtap proxy`, which belong to no one run
+ATTEMPTS = "attempts"  # a folder, for a study's attempts that were retried
 PLAN = "plan.json"
 CLAIMS = "claims.json"
 INDEX = "index.db"
@@ -16,6 +20,14 @@ _SAFE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")
 
 def is_run_name(name: str) -> bool:
     return _SAFE.fullmatch(name) is not None and not name.lower().startswith((PLAN, CLAIMS, INDEX))
+
+
+def slug(*parts: str) -> str:
+    """A run name made of any texts. A long one keeps its ends, and a digest of the whole."""
+    name = ".".join(re.sub(r"[^A-Za-z0-9_.-]+", "-", part) for part in parts)
+    if len(name) > 110:
+        name = f"{name[:60]}-{hashlib.sha256(repr(parts).encode()).hexdigest()[:8]}-{name[-40:]}"
+    return name if is_run_name(name) else f"_{name}"
 
 
 def require_run_name(name: str) -> str:

@@ -31,6 +31,7 @@ from seamtap.recordings.records import (
     Record,
     Request,
     Response,
+    Server,
     Start,
     Stated,
     Torn,
@@ -106,6 +107,10 @@ class Run:
     diff: Blob | None = field(default=None, repr=False)
     grades: list[Grade] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    work: Patch | None = field(default=None, repr=False)  # the record that holds `diff`
+    snapshots: list[Server] = field(default_factory=list)
+    wire_chains: dict[str, int] = field(default_factory=dict, repr=False)  # the line at which each value was reached
+    grade_places: list[str] = field(default_factory=list, repr=False)  # the file and line of each of `grades`
 
     @property
     def id(self) -> str | None:
@@ -148,7 +153,7 @@ def case_id(run: Run) -> str:
 
 def evidence_files(folder: Path) -> list[Path]:
     """A run's JSONL files, in the order they are read."""
-    fixed = [folder / names.WIRE, folder / names.RUN]
+    fixed = [folder / names.WIRE, folder / names.RUN, folder / names.SERVER]
     return [path for path in [*fixed, *sorted(folder.glob(names.GRADES))] if path.is_file()]
 
 
@@ -172,7 +177,9 @@ def read_run(folder: str | os.PathLike[str], *, calls: bool = True) -> Run:
             elif path.name == names.WIRE:
                 _add_wire_record(run, pool, record, reader)
             else:
-                _add_statement(run, record)
+                _add_statement(run, record, f"{path}, line {reader.position.line}")
+            if path.name == names.WIRE:
+                run.wire_chains[reader.position.chain] = reader.position.line
             if isinstance(record, Torn):
                 run.warnings.append(f"{path}, line {reader.position.line - 1}: a write was interrupted here")
         if reader.tail:
@@ -199,7 +206,7 @@ def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainRe
     run.tally.add(record)
 
 
-def _add_statement(run: Run, record: Record) -> None:
+def _add_statement(run: Run, record: Record, place: str) -> None:
     if isinstance(record, Start):
         run.starts.append(record)
     elif isinstance(record, End):
@@ -209,9 +216,12 @@ def _add_statement(run: Run, record: Record) -> None:
     elif isinstance(record, Stated):
         run.stated = record
     elif isinstance(record, Patch):
-        run.diff = record.diff
+        run.diff, run.work = record.diff, record
+    elif isinstance(record, Server):
+        run.snapshots.append(record)
     elif isinstance(record, Grade):
         run.grades.append(record)
+        run.grade_places.append(place)
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -220,6 +230,12 @@ def is_run_folder(folder: Path) -> bool:
 
 def run_folders(root: Path) -> list[Path]:
     return [folder for folder in sorted(root.iterdir()) if is_run_folder(folder)]
+
+
+def attempt_folders(root: Path) -> list[Path]:
+    """A study's attempts that were retried. They stay in the record, and count in no rate."""
+    folder = root / names.ATTEMPTS
+    return run_folders(folder) if folder.is_dir() and not is_run_folder(folder) else []
 
 
 class RecordingSet:

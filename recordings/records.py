@@ -17,8 +17,10 @@ Evidence = Literal["observed", "claimed", "graded", "imported"]
 Failure = Literal[
     "exchange_breakdown", "loop_or_budget", "mislocalization", "insufficient_validation", "wrong_fix", "undetermined"
 ]
-FileKind = Literal["wire", "run", "grade"]
+FileKind = Literal["wire", "run", "grade", "server"]
+Moment = Literal["start", "between", "end"]
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
+Minutes = Annotated[float, Meta(ge=0, le=1e6)]
 Time = Annotated[datetime, Meta(tz=True)]
 
 
@@ -146,6 +148,7 @@ class End(Line, tag="end"):
     reason: str
     exit_code: int | None = None
     seconds: float | None = None
+    cause: str | None = None  # of an infrastructure failure
 
 
 class Event(Line, tag="event"):
@@ -174,6 +177,33 @@ class Patch(Line, tag="patch"):
     """What the run changed, as a git diff."""
 
     diff: Blob
+    files: list[str] | None = None  # in a study, the paths that grading takes from it
+    changed: list[str] | None = None  # and those that this agent changed itself, in the diff or not
+    answer: str | None = None
+
+
+class Server(Line, tag="server"):
+    """What the server said of itself, at some moment between `time` and `answered`."""
+
+    time: Time
+    answered: Time
+    moment: Moment
+    upstream: str
+    models: list[dict[str, str]] = []
+    version: str | None = None
+    metrics: list[str] = []  # lines of /metrics
+    exclusive: bool = False  # whoever recorded says that nobody else used the server
+
+
+class Assessment(Struct, omit_defaults=True):
+    """A person's review of a run's patch."""
+
+    reviewer: str
+    review_minutes: Minutes | None = None
+    correction_minutes: Minutes | None = None
+    interventions: Count | None = None
+    accepted: bool | None = None
+    reason: str | None = None
 
 
 class Review(Struct, omit_defaults=True):
@@ -191,6 +221,7 @@ class Grade(Line, tag="grade"):
     details: dict[str, Any] = {}
     reference_files: list[str] = []
     review: Review | None = None
+    assessment: Assessment | None = None
 
 
-Record = Header | Torn | Request | Response | Late | Start | End | Event | Stated | Patch | Grade
+Record = Header | Torn | Request | Response | Late | Start | End | Event | Stated | Patch | Grade | Server

@@ -49,6 +49,10 @@ class RunWriter:
         make_private_folder(self.folder)
         self._wire = LogFile(self.folder / names.WIRE, "wire", run_id or uuid.uuid4().hex, evidence, self._restore)
 
+    @property
+    def run_id(self) -> str:
+        return self._wire.run_id
+
     def _restore(self, record: Record) -> None:
         self.tally.add(record)
         if isinstance(record, Request):

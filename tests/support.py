@@ -143,6 +143,7 @@ class Upstream(socketserver.ThreadingTCPServer):
         self.port = self.server_address[1]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.seen, self.hangups, self.owner = [], 0, "test"
+        self.metrics = None  # a function that gives the text of /metrics
         self.answer = lambda served: (
             served.stream(STREAM) if b'"stream": true' in served.body else served.send(completion())
         )
@@ -153,6 +154,8 @@ class Upstream(socketserver.ThreadingTCPServer):
     def dispatch(self, served):
         if self.owner and served.path == "/v1/models":
             return served.send({"data": [{"id": "m", "owned_by": self.owner}]})
+        if self.owner and served.path == "/metrics":
+            return served.send(self.metrics().encode()) if self.metrics else served.send({}, 404)
         self.seen.append(served)
         self.answer(served)
 
