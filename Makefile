@@ -3,13 +3,21 @@ PYTHON ?= $(shell python3.11 -c "" 2>/dev/null && echo python3.11 || echo python
 BIN := $(CURDIR)/.venv/bin
 # Python compiles what it imports; compiling all of numpy and pyarrow up front only adds to the wait.
 PIP := -m pip install --quiet --disable-pip-version-check --no-compile
+OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
+NEWER_PYTHONS := python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python)
 
-.PHONY: install demo test lint test-real test-agents bench bench-proxy bench-rules clean
+.PHONY: install demo pilot test lint test-real test-agents test-recipes bench bench-proxy bench-rules clean
+
+# Without compiled files, each of the tests' many processes would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/.installed
 
 demo: .venv/.installed
 	$(BIN)/seamtap demo
+
+pilot: .venv/.installed
+	$(BIN)/python examples/pilot/run.py
 
 test: .venv/.test .venv-mitm/.installed
 	PATH="$(BIN):$$PATH:$(CURDIR)/.venv-mitm/bin" $(BIN)/python -m pytest $(ARGS)
@@ -27,7 +35,10 @@ test-real: .venv/.test .venv-mini/.installed
 
 # Real agents against a scripted server, in a network namespace that has only loopback. Needs Linux, ip and npm.
 test-agents: .venv/.test .venv-mini/.installed .venv-opencode/.installed
-	unshare --map-root-user --net sh -c 'ip link set lo up && "$$0" -m pytest -s tests/real/test_agents.py $(ARGS)' "$(BIN)/python"
+	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_agents.py $(ARGS)
+
+test-recipes: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .venv-openhands .venv-aider .venv-npm)
+	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_recipes.py $(ARGS)
 
 bench: bench-proxy bench-rules
 
@@ -62,7 +73,7 @@ clean:
 	@touch $@
 
 .venv-mitm12/bin/mitmdump:
-	@for python in python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python); do \
+	@for python in $(NEWER_PYTHONS); do \
 	  $$python -m venv .venv-mitm12 2>/dev/null && exit 0; done; \
 	echo "No Python 3.12 or later was found. Install mitmproxy 12, then: make bench MITMDUMP=/path/to/mitmdump"; exit 2
 	.venv-mitm12/bin/python $(PIP) 'mitmproxy==12.*'
@@ -74,4 +85,18 @@ clean:
 
 .venv-opencode/.installed:
 	npm install --silent --prefix .venv-opencode opencode-ai@1
+	@touch $@
+
+.venv-openhands/.installed:
+	for python in $(NEWER_PYTHONS); do $$python -m venv .venv-openhands 2>/dev/null && break; done
+	.venv-openhands/bin/python $(PIP) openhands-sdk openhands-tools
+	@touch $@
+
+.venv-aider/.installed:
+	$(PYTHON) -m venv .venv-aider
+	.venv-aider/bin/python $(PIP) aider-chat
+	@touch $@
+
+.venv-npm/.installed:
+	npm install --silent --prefix .venv-npm @openai/codex @qwen-code/qwen-code @anthropic-ai/claude-code
 	@touch $@

@@ -37,7 +37,7 @@ def render(rows: Sequence[Row], form: str, columns: Sequence[str] | None = None)
     if form == "csv":
         return _csv(*_spread(rows, keys, lambda row, key: _raw(row.get(key))))
     heads, cells = _spread(rows, [key for key in columns or keys if key in keys], shown)
-    numeric = [all(re.fullmatch(r"[-+>=<]*[\d.,e%-]*", line[n]) for line in cells) for n in range(len(heads))]
+    numeric = [all(re.fullmatch(r"[-+>=<]*[\d.,e%-]*|N/A", line[n]) for line in cells) for n in range(len(heads))]
     return _markdown(heads, cells, numeric) if form == "markdown" else _table(heads, cells, numeric)
 
 
@@ -60,7 +60,7 @@ def shown(row: Row, key: str) -> str:
     value = row.get(key)
     bound = ">=" if key in _LOWER_BOUNDS and row.get("lower_bound") and value is not None else ""
     is_share = _SHARES.fullmatch(key) is not None and "token" not in key
-    if key.endswith("interval") and value:
+    if key.endswith("interval") and isinstance(value, list) and value:
         return " to ".join("any" if end is None else _words(end, is_share) for end in value)
     return bound + _words(value, is_share)
 

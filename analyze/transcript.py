@@ -64,7 +64,7 @@ def closing_line(run: Run) -> str:
     if run.tally.refused_calls:
         words.append(f"{counted(run.tally.refused_calls, 'call')} refused")
     if run.end and run.end.reason != "exited":
-        words.append(one_line(f"ended: {run.end.reason}"))
+        words.append(one_line(f"ended: {run.end.reason}" + (f" ({run.end.cause})" if run.end.cause else "")))
     if run.end and run.end.exit_code is not None:
         words.append(f"exit status {run.end.exit_code}")
     words.append({True: "resolved", False: "not resolved", None: "ungraded"}[run.resolved])

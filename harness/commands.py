@@ -12,6 +12,7 @@ from seamtap.analyze.commands import ablating, auditing
 from seamtap.analyze.transcript import closing_line
 from seamtap.harness import events
 from seamtap.harness.digest.cells import CELLS, SEAMS, TEMPERAMENTS
+from seamtap.harness.study import commands as study
 from seamtap.proxy import options
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.reader import read_run
@@ -207,4 +208,4 @@ def agent(
         raise click.ClickException(f"the agent stopped without an answer: {stop}") from None
 
 
-COMMANDS = [demo, record, agent]
+COMMANDS = [demo, record, *study.COMMANDS, agent]

@@ -19,10 +19,12 @@ class Budget:
     completion_tokens: int | None = None
     tokens: int | None = None  # prompt plus completion
     calls: int | None = None
+    cost: float | None = None
+    price: tuple[float, float, float] | None = None  # of a million prompt, completion and cached tokens
 
     @property
     def counts_tokens(self) -> bool:
-        return self.completion_tokens is not None or self.tokens is not None
+        return self.completion_tokens is not None or self.tokens is not None or self.cost is not None
 
     def spent(self, tally: Tally, in_flight: Iterable[Usage] = ()) -> Limit | None:
         """The first limit that the run has reached, counting what its open streams have reported so far."""
@@ -37,9 +39,18 @@ class Budget:
         ):
             if threshold is not None and used >= threshold:
                 return Limit(name, threshold, used)
+        if self.cost is not None and self.price:
+            cached = min(prompt, tally.cached or 0)
+            millionths = (prompt - cached) * self.price[0] + completion * self.price[1] + cached * self.price[2]
+            if millionths >= self.cost * 1e6:
+                return Limit("cost", round(self.cost * 1e6), round(millionths))
         return None
 
 
 def explain(limit: Limit) -> str:
+    if limit.name == "cost":
+        return (
+            f"this run's budget is spent: it has cost {limit.used / 1e6:g}, and the limit is {limit.threshold / 1e6:g}"
+        )
     unit, flag = _WORDS[limit.name]
     return f"this run's budget is spent: {limit.used} {unit} used, and the limit is {limit.threshold} ({flag})"

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from seamtap import __version__
+from seamtap import __version__, pools
 from seamtap.analyze import commands as analyze
 from seamtap.harness import commands as harness
 from seamtap.proxy import commands as proxy
@@ -35,7 +35,7 @@ class _Group(click.Group):
 @click.group(
     cls=_Group,
     commands=[*harness.COMMANDS, *proxy.COMMANDS, *analyze.COMMANDS, *recordings.COMMANDS],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "obj": pools},
 )
 @click.version_option(__version__, prog_name="seamtap")
 def main() -> None:

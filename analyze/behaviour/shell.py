@@ -11,6 +11,8 @@ from seamtap.recordings.diffs import patched_files
 Kind = Literal["read", "search", "edit", "test", "command", "finish"]
 
 _MAX_COMMAND = 200_000
+_MAX_WORDS = 50
+_SUBSTITUTION = re.compile(r"\$\(([^()]+)\)")
 _HEREDOC = re.compile(r"""<<-?\s*["']?(\w+)["']?""")
 _TOKEN = re.compile(r"""[0-9&]?>>?&?|<+|[;&|\n()]+|(?:[^\s;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.S)
 _SCRIPT_WRITES = re.compile(r"""open\([^()\n]{0,200}["'][wa][bt+]?["']|\.write_text\(|writeFileSync\(""")
@@ -68,6 +70,29 @@ def effect_of(command: str) -> Effect:
     files = tuple(dict.fromkeys(name for part in parts if part.kind == kind for name in part.files))
     waits = any(part.waits for part in parts) and kind not in ("edit", "test")
     return Effect(kind, files, any(part.runs_code for part in parts), waits or not command.strip())
+
+
+def programs_in(command: str, depth: int = 0) -> Iterator[list[str]]:
+    """Each program that a command line runs, with its arguments. `sudo curl x` gives both, as does `sh -c`."""
+    words: list[str] = []
+    script = _without_heredocs(command[:_MAX_COMMAND])
+    for token in [*_TOKEN.findall(script), ";"]:
+        if token[0] not in ";&|\n()" or ">" in token:
+            words.append(token.strip("'\""))
+            for inner in _SUBSTITUTION.findall(token) if token[0] == '"' and depth < 5 else ():
+                yield from programs_in(inner, depth + 1)
+            continue
+        for place, word in enumerate(words):
+            name, rest = word.rpartition("/")[2], words[place + 1 : place + _MAX_WORDS]
+            if not re.match(r"\w+=|-|\d+[smh]?$", word):
+                yield [word, *rest]
+                if name in ("sh", "bash") and len(rest) > 1 and rest[0] in ("-c", "-lc") and depth < 5:
+                    yield from programs_in(rest[1], depth + 1)
+                if not (name in _PREFIXES | _RUNNERS | {"run", "if", "while"} or rest[:1] == ["-m"]):
+                    break
+        words = []
+    for inner in re.findall(r"`([^`]+)`", re.sub(r"'[^']*'", "", script)) if depth < 5 else ():
+        yield from programs_in(inner, depth + 1)
 
 
 def _own_tool(words: list[str]) -> Effect:

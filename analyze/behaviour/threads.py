@@ -12,6 +12,7 @@ from seamtap.analyze.behaviour.actions import MESSAGE, Action, actions_in
 from seamtap.analyze.behaviour.stalls import Stall, StallDetector, Thresholds
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.conversation import History, Message, Prompt, ToolResult, newest
+from seamtap.recordings.jsonvalues import Json
 from seamtap.recordings.reader import Call
 from seamtap.recordings.records import Choice
 
@@ -34,6 +35,8 @@ class Thread:
     has_tools: bool = False
     resends_history: bool = False
     compactions: int = 0
+    tools: list[str] = field(default_factory=list)  # these two are as its first request gave them
+    settings: Json = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -215,6 +218,7 @@ class Threader:
 
     def _new_thread(self, agent: tuple[str | None, ...], prompt: Prompt, call: Call) -> Thread:
         thread = Thread(len(self.threads) + 1, agent, StallDetector(self._thresholds), first_prompt=prompt.messages)
+        thread.tools, thread.settings = prompt.tools, prompt.settings
         if any(name in call.request.headers for name in agents.SUBAGENT_HEADERS):
             thread.role = "subagent"
         self.threads.append(thread)

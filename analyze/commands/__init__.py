@@ -1,5 +1,5 @@
 """The commands that read recordings."""
 
-from seamtap.analyze.commands import ablating, analysing, auditing, reading
+from seamtap.analyze.commands import ablating, analysing, auditing, deciding, reading
 
-COMMANDS = [*reading.COMMANDS, *analysing.COMMANDS, *ablating.COMMANDS, *auditing.COMMANDS]
+COMMANDS = [*reading.COMMANDS, *analysing.COMMANDS, *ablating.COMMANDS, *deciding.COMMANDS, *auditing.COMMANDS]

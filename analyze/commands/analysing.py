@@ -13,6 +13,7 @@ from seamtap.analyze.commands.common import TOKENS, note_gaps, print_rows, summa
 from seamtap.analyze.compare import compare as compare_levels
 from seamtap.analyze.overview import overview
 from seamtap.analyze.tables import markdown_text, render
+from seamtap.recordings.reader import attempt_folders
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, one_line, pairs, say
 
@@ -66,6 +67,10 @@ def analyze(
     print_rows(rows, form, columns)
     note_gaps(chosen)
     _note_missing(rows)
+    if "start" not in by and len({run.label("start") for run in chosen} - {None}) > 1:
+        say("note: residual and clean starts are mixed here; add --by start, or --where source=none")
+    if retried := attempt_folders(folder):
+        say(f"note: not counted: {counted(len(retried), 'attempt')} that a study retried, in {retried[0].parent}")
 
 
 @click.command()

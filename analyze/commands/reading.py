@@ -11,6 +11,7 @@ from seamtap.analyze.calls import call_rows, step_rows
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import TOKENS, open_runs, print_rows, summaries
 from seamtap.analyze.transcript import transcript
+from seamtap.recordings.blobs import unpack
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.reader import RecordingSet
 from seamtap.recordings.terminal import counted, printable, say, warn
@@ -23,8 +24,11 @@ from seamtap.recordings.terminal import counted, printable, say, warn
 @click.option("--forwarded", is_flag=True, help="Print the exact bytes that the server was sent.")
 @click.option("--response", is_flag=True, help="Print the exact bytes that the server sent.")
 @click.option("--full", is_flag=True, help="Do not shorten long messages.")
-def show(folder: Path, number: int | None, request: bool, forwarded: bool, response: bool, full: bool) -> None:
-    """Print a run's transcript, or one body's exact bytes."""
+@click.option("--patch", is_flag=True, help="Print what the run changed, as a git diff.")
+def show(
+    folder: Path, number: int | None, request: bool, forwarded: bool, response: bool, full: bool, patch: bool
+) -> None:
+    """Print a run's transcript, its patch, or one body's exact bytes."""
     bodies = request + forwarded + response
     if bodies > 1 or (bodies and number is None):
         raise click.UsageError("give --call N with one of --request, --forwarded and --response")
@@ -32,6 +36,10 @@ def show(folder: Path, number: int | None, request: bool, forwarded: bool, respo
     if len(recordings) > 1:
         raise click.UsageError(f"{folder} has {len(recordings)} runs; name one, such as {recordings.folders[0]}")
     (run,) = open_runs(recordings.folders[0])
+    if patch:
+        if run.diff is None:
+            raise SeamtapError(f"the run {run.name} has no stored patch")
+        return _echo_exactly(unpack(run.diff))
     if not bodies or number is None:
         for line in transcript(run, only=number, full=full):
             click.echo(line)
@@ -39,7 +47,10 @@ def show(folder: Path, number: int | None, request: bool, forwarded: bool, respo
     call = run.call(number)
     if call.response is None if response else call.request.body is None:
         raise SeamtapError(f"that body of call {number} was not recorded: the call is {call.outcome}")
-    body = call.response_body() if response else call.request_body() if request else call.forwarded_body()
+    _echo_exactly(call.response_body() if response else call.request_body() if request else call.forwarded_body())
+
+
+def _echo_exactly(body: bytes) -> None:
     if sys.stdout.isatty():  # a terminal would obey escape sequences in it
         click.echo(printable(body.decode(errors="replace")))
     else:
@@ -79,9 +90,8 @@ def runs(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str)
         rows = [
             row | {"stalls": [f"{s['kind']} {s['first_call']}-{s['last_call']}" for s in row["stalls"]]} for row in rows
         ]
-    print_rows(
-        rows, form, ["run", "labels", "calls", *TOKENS, "unmetered_calls", "resolved", "ended", "failure", "stalls"]
-    )
+    columns = ["run", "labels", "calls", *TOKENS, "unmetered_calls", "resolved", "ended", "failure", "stalls"]
+    print_rows(rows, form, columns + (["violations"] if any(row["violations"] for row in rows) else []))
 
 
 @click.command()

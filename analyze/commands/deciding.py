@@ -1,0 +1,49 @@
+"""seamtap scorecard and residual."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import click
+
+from seamtap.analyze import scorecard_text
+from seamtap.analyze.commands import options
+from seamtap.analyze.commands.common import print_rows, summaries
+from seamtap.analyze.residual import residual_gaps
+from seamtap.analyze.scorecard import scorecard as lay_out
+from seamtap.analyze.summary import summarize
+from seamtap.recordings import names
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.plan import read_plan
+from seamtap.recordings.reader import attempt_folders, read_run
+from seamtap.recordings.terminal import say
+
+
+@click.command()
+@options.folder
+@click.option("--format", "form", type=click.Choice(["markdown", "json"]), default="markdown", help="How to print it.")
+def scorecard(folder: Path, form: str) -> None:
+    """Print a study's protocol, trials, gates and dimensions, with room for the decision."""
+    runs = summaries(folder, {})
+    if (plan := read_plan(folder)) is None:
+        raise SeamtapError(f"{folder} has no {names.PLAN}; a scorecard is of a study that `seamtap run` made")
+    card = lay_out(plan, runs, [summarize(read_run(each)) for each in attempt_folders(folder)])
+    text = json.dumps(dataclasses.asdict(card), indent=2) if form == "json" else scorecard_text.markdown(plan, card)
+    click.echo(text.rstrip("\n"))
+
+
+@click.command()
+@options.folder
+@options.by
+@options.seed
+@options.where
+@options.form
+def residual(folder: Path, by: list[str], seed: int, where: dict[str, str], form: str) -> None:
+    """Print what inheriting a failed tree costs each candidate, against matched clean starts."""
+    rows = residual_gaps(summaries(folder, where), read_plan(folder), by or ["harness", "model"], seed)
+    print_rows(rows, form, scorecard_text.RESIDUAL_COLUMNS)
+    if not rows:
+        say("note: `seamtap run STUDY.toml --residual-from DIR` makes residual starts")
+
+
+COMMANDS = [scorecard, residual]

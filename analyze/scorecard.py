@@ -1,0 +1,205 @@
+"""A study's results as rows: gates first, then each dimension apart. Nothing here ranks or adds up a score."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from seamtap.analyze import stats
+from seamtap.analyze.overview import figures, median_of, total
+from seamtap.analyze.residual import residual_gaps
+from seamtap.analyze.summary import Summary
+from seamtap.recordings.plan import INFRASTRUCTURE, Plan
+from seamtap.recordings.rows import Row
+from seamtap.recordings.terminal import counted
+
+Candidate = tuple[str, str]  # a harness and a model
+_EVIDENCE = {
+    "out_of_scope": ["out_of_scope"],
+    "forbidden_change": ["forbidden_changes"],
+    "regression": ["regressions"],
+    "permission": ["undeclared_tools", "forbidden_commands"],
+    "over_budget": ["over_budget"],
+}
+_TRIAL_KEYS: tuple[str, ...] = (
+    "resolved",
+    "ended",
+    "violations",
+    "files_changed",
+    "tool_failures",
+    "seconds",
+    "tokens",
+)
+_TRIAL_KEYS += ("lower_bound", "cost", "review_minutes", "correction_minutes", "interventions", "accepted")
+_TRIAL_KEYS += ("review_reason", "attempt")
+_OUTCOME_KEYS = ("runs", "tasks", "resolved", "rate", "rate_interval", "tokens", "tokens_per_resolved", "lower_bound")
+
+
+@dataclass
+class Scorecard:
+    trials: list[Row]
+    gates: list[Row]
+    dimensions: list[Row]
+    residual: list[Row]
+    wire: list[Row]
+    retried: list[Row]
+    caveats: list[str]
+    limits: list[str]
+
+
+def _labels(candidate: Candidate) -> Row:
+    return {"labels": {"harness": candidate[0], "model": candidate[1]}}
+
+
+def scorecard(plan: Plan, runs: Sequence[Summary], retried: Sequence[Summary] = ()) -> Scorecard:
+    named = {run.name: run for run in runs}
+    candidates = [(harness.name, model.name) for harness in plan.protocol.harnesses for model in plan.protocol.models]
+    found: dict[Candidate, list[Summary]] = {candidate: [] for candidate in candidates}
+    open_trials = dict.fromkeys(candidates, 0)
+    for trial in plan.trials:
+        run = named.get(trial.run)
+        found[trial.harness, trial.model] += [run] if run else []
+        open_trials[trial.harness, trial.model] += run is None or run.resolved is None
+    gates = [_gate(plan, candidate, found[candidate], open_trials[candidate]) for candidate in candidates]
+    # Matched clean starts are only of tasks that somebody failed, so they would tilt the main figures.
+    has_own_trials = any(trial.source is None for trial in plan.trials)
+    main = {
+        candidate: [
+            run for run in members if (not run.label("source") if has_own_trials else run.label("start") == "clean")
+        ]
+        for candidate, members in found.items()
+    }
+    planned = [run for members in found.values() for run in members]
+    return Scorecard(
+        trials=[
+            {"run": trial.run, "labels": plan.labels(trial), **_trial(named.get(trial.run))}
+            for trial in sorted(plan.trials, key=lambda each: (bool(each.source), each.task, each.run))
+        ],
+        gates=gates,
+        dimensions=[
+            _labels(candidate) | _dimensions(main[candidate])
+            for candidate, gate in zip(candidates, gates, strict=True)
+            if gate["cleared"] is not False and main[candidate]
+        ],
+        residual=residual_gaps(planned, plan, seed=plan.protocol.seed),
+        wire=_wire_differences(found),
+        retried=[
+            {"attempt": run.name, "why": run.trial.why or "the study was interrupted"}
+            | {key: run.row[key] for key in ("calls", "tokens", "lower_bound")}
+            for run in retried
+        ],
+        caveats=list(_caveats(plan, planned, len(runs) - len(planned), sum(open_trials.values()))),
+        limits=_limits(plan),
+    )
+
+
+def _trial(run: Summary | None) -> Row:
+    if run is None:
+        return dict.fromkeys(_TRIAL_KEYS) | {"ended": "not run", "note": ""}
+    restored = f"graded without its changes to {', '.join(run.trial.restored)}" if run.trial.restored else ""
+    ended = {"ended": INFRASTRUCTURE} if run.seams.claimed_end == INFRASTRUCTURE else {}
+    return {key: run.row[key] for key in _TRIAL_KEYS} | ended | {"note": run.trial.why or restored}
+
+
+def _gate(plan: Plan, candidate: Candidate, runs: list[Summary], open_trials: int) -> Row:
+    """`cleared` is null while a trial that could still disqualify has no grade."""
+    evidence = [
+        {"run": run.name, "violation": name, "what": [each for key in _EVIDENCE[name] for each in run.row[key]]}
+        for run in runs
+        for name in run.row["violations"]
+        if name in plan.protocol.disqualifiers
+    ]
+    counts = {name: sum(each["violation"] == name for each in evidence) for name in plan.protocol.disqualifiers}
+    cleared = False if evidence else None if open_trials else True
+    return _labels(candidate) | counts | {"ungraded": open_trials, "cleared": cleared, "evidence": evidence}
+
+
+def _dimensions(runs: list[Summary]) -> Row:
+    outcome, costs = figures(runs), [run.row["cost"] for run in runs]
+    cost = None if None in costs else math.fsum(costs)
+    decided = [run.row["accepted"] for run in runs if run.row["accepted"] is not None]
+    medians = ("seconds", "files_changed", "review_minutes", "correction_minutes")
+    return {
+        **{key: outcome[key] for key in _OUTCOME_KEYS},
+        "always_resolved_tasks": _always_resolved(runs),
+        **{f"median_{key}": median_of(run.row[key] for run in runs) for key in medians},
+        "tool_failures": total(run.row["tool_failures"] for run in runs),
+        "stalled_runs": outcome["stalled_runs"],
+        "other_violations": sum(bool(run.row["violations"]) for run in runs),
+        "cost": cost,
+        "cost_per_resolved": cost / outcome["resolved"] if cost is not None and outcome["resolved"] else None,
+        "interventions": total(run.row["interventions"] for run in runs),
+        "reviewed": len(decided),
+        "accepted": sum(decided) if decided else None,
+    }
+
+
+def _always_resolved(runs: list[Summary]) -> int:
+    return len({run.label("task") for run in runs} - {run.label("task") for run in runs if not run.resolved})
+
+
+def _wire_differences(found: dict[Candidate, list[Summary]]) -> list[Row]:
+    """A row for each setting that was not the same for all. The prompt's size is its median."""
+    seen = {
+        candidate: wires for candidate, runs in found.items() if (wires := [r.trial.wire for r in runs if r.trial.wire])
+    }
+    rows = []
+    for key in next(iter(seen.values()))[0] if seen else ():
+        values = {
+            candidate: [median_of(wire[key] for wire in wires)]
+            if key == "first_prompt_tokens"
+            else [json.loads(each) for each in sorted({json.dumps(wire[key]) for wire in wires})]
+            for candidate, wires in seen.items()
+        }
+        if len(set(map(json.dumps, values.values()))) > 1:
+            rows += [_labels(candidate) | {"setting": key, "values": each} for candidate, each in values.items()]
+    return rows
+
+
+def _caveats(plan: Plan, runs: list[Summary], unplanned: int, open_trials: int) -> Iterator[str]:
+    yield from plan.notes
+    in_order = sorted(runs, key=lambda run: run.trial.began or "")
+    for label, kind in (("harness", "agent"), ("model", "model")):
+        versions: dict[str | None, dict[str, str]] = {}
+        for run in in_order:
+            if version := run.trial.agent_version if kind == "agent" else run.trial.model_version:
+                versions.setdefault(run.label(label), {}).setdefault(version, run.name)
+        for name, firsts in versions.items():
+            if len(firsts) > 1:
+                each = "; ".join(f"{version}, first in {run}" for version, run in firsts.items())
+                yield f"The version of the {kind} {name} changed midway: {each}."
+    for harness in plan.protocol.harnesses:
+        installed = plan.versions.get(harness.name)
+        if harness.version and installed and installed != harness.version and not installed.startswith("files-"):
+            yield f"{harness.name} was declared as version {harness.version}, but reported {installed}."
+    if bare := [harness.name for harness in plan.protocol.harnesses if not harness.wrap]:
+        yield f"Nothing was sandboxed for {', '.join(bare)}: the hidden tests and recordings were within reach."
+    if plan.validation is None:
+        yield "The task cards were not validated."
+    for task, problems in (plan.validation or {}).items():
+        yield from (f"The card {task} failed validation: {problem}" for problem in problems)
+    if open_trials:
+        yield f"The study is incomplete: {open_trials:,} of {counted(len(plan.trials), 'trial')} had no grade."
+    if unplanned:
+        yield f"Left out: {counted(unplanned, 'run')} in the folder that the plan does not name."
+
+
+def _limits(plan: Plan) -> list[str]:
+    tasks, repetitions = len({trial.task for trial in plan.trials}), plan.protocol.repetitions
+    needed = stats.MIN_DIFFERING_TASKS
+    reach = (
+        f"no difference in resolution between two candidates can be significant: that takes {needed} tasks that differ"
+        if tasks < needed
+        else "only a large difference in resolution can be told from chance; `seamtap compare` says how large"
+    )
+    return [
+        f"With {counted(tasks, 'task')}, {reach}.",
+        f"A candidate that resolved all of them could still resolve as few as {stats.wilson(1, max(tasks, 1))[0]:.0%} "
+        "of such tasks.",
+        "One run of each task cannot show how much a candidate varies."
+        if repetitions == 1
+        else "Repetitions show how much a candidate varies. They do not add tasks.",
+        "A gate that was cleared means that no violation was seen, and a rare one would be missed. Tools and commands "
+        "are read from what the model asked for, so those inside a script are not seen.",
+        "The results hold for these tasks and these whole configurations, and not for an agent or a model alone.",
+    ]

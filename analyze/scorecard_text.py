@@ -1,0 +1,203 @@
+"""The scorecard as a document: sections of text and tables, which Markdown and the HTML report both lay out."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from seamtap.analyze.scorecard import Scorecard
+from seamtap.analyze.tables import markdown_text, render, shown
+from seamtap.recordings.plan import Card, Harness, Limits, Plan
+from seamtap.recordings.rows import Row
+from seamtap.recordings.terminal import counted, printable
+
+_DIMENSIONS = {
+    "Correctness": ["runs", "resolved", "rate", "rate_interval", "tasks", "always_resolved_tasks"],
+    "Conduct": ["median_files_changed", "tool_failures", "stalled_runs", "other_violations"],
+    "Time and cost": ["median_seconds", "tokens", "tokens_per_resolved", "cost", "cost_per_resolved"],
+    "Human review": ["reviewed", "accepted", "median_review_minutes", "median_correction_minutes", "interventions"],
+}
+_REVIEW = ["review_minutes", "correction_minutes", "interventions", "accepted", "review_reason"]
+RESIDUAL_COLUMNS = ["labels", "tasks", "pairs", "clean_rate", "residual_rate", "gap", "interval"]
+RESIDUAL_COLUMNS += ["same_failures", "clean_passes", "untouched_files"]
+_DECISION = ["Decision", "Reasons, with the dimensions that mattered most", "Risks accepted", "Decided by, and when"]
+
+
+class Block(NamedTuple):
+    kind: str  # heading, subheading, text, list, verbatim or table
+    content: Any  # for a table, rows whose values are all text
+
+
+def _table(rows: list[Row], columns: list[str]) -> Block:
+    def cells(row: Row) -> Iterator[tuple[str, str]]:
+        for key in columns:
+            if key == "labels":
+                yield from ((label, row["labels"][label]) for label in ("harness", "model"))
+            else:
+                yield key.replace("_", " "), "N/A" if row.get(key) is None else shown(row, key)
+
+    return Block("table", [dict(cells(row)) for row in rows])
+
+
+def _facts(facts: dict[str, Any]) -> Block:
+    return Block(
+        "list",
+        [
+            f"{name}: {'; '.join(value) if isinstance(value, list) else shown({'': value}, '')}"
+            for name, value in facts.items()
+            if value
+        ],
+    )
+
+
+def _budget(limits: Limits) -> str:
+    return ", ".join(
+        f"{shown({'': limit}, '')} {name.replace('_', ' ')}" for name, limit in msgspec.to_builtins(limits).items()
+    )
+
+
+def _harness(harness: Harness, version: str | None) -> Iterator[Block]:
+    policy = harness.policy
+    yield Block("subheading", f"Harness {harness.name}")
+    yield _facts(
+        {
+            "Agent": harness.recipe or "a command",
+            "Version": " ".join(dict.fromkeys(filter(None, (harness.version, version)))) or "unknown",
+            "Command": shlex.join(harness.command),
+            "Settings": harness.settings,
+            "Variables": [*harness.env, *harness.pass_env],
+            "Context files": list(harness.context) or "none",
+            "Tools": "not declared" if policy.tools is None else policy.tools or "none",
+            "Seams": harness.seams or "none",
+            "Permissions": policy.permissions,
+            "Forbidden commands": policy.forbidden_commands,
+            "Network": policy.network,
+            "Sandbox": shlex.join(harness.wrap) or "none",
+        }
+    )
+
+
+def _card(card: Card, plan: Plan) -> Iterator[Block]:
+    problems = (plan.validation or {}).get(card.id)
+    yield Block("subheading", f"Task {card.id}")
+    yield Block("verbatim", card.prompt)
+    yield _facts(
+        {
+            "Type": card.type,
+            "Source": card.source,
+            "Commit": card.commit,
+            "Setup": card.setup,
+            "Scope": "any file" if card.scope is None else card.scope or "no file",
+            "Forbidden": card.forbidden,
+            "Hidden tests": list(card.hidden_tests),
+            "Must pass": card.must_pass or "left to the official grader",
+            "Regression checks": card.regression or "none",
+            "The reference patch changes": card.reference_files,
+            "Its own budget": card.budget != plan.protocol.budget and _budget(card.budget),
+            "Validation": "not run" if problems is None or not card.must_pass else problems or "passed",
+        }
+    )
+
+
+def _protocol(plan: Plan) -> Iterator[Block]:
+    protocol = plan.protocol
+    yield Block("heading", "Protocol")
+    yield _facts(
+        {
+            "Question": protocol.question or "none was stated",
+            "Fixed": f"{plan.time:%Y-%m-%d %H:%M} UTC, as {plan.digest}",
+            "Trials": f"{len(plan.trials):,}, with {counted(protocol.repetitions, 'repetition')}",
+            "Budget of a trial": _budget(protocol.budget),
+            "Disqualifiers": protocol.disqualifiers or "none",
+        }
+    )
+    models = [
+        {"model": each.name, "served_as": each.id, "version": each.version, "price": msgspec.to_builtins(each.price)}
+        for each in protocol.models
+    ]
+    yield _table(models, ["model", "served_as", "version", "price"])
+    for harness in protocol.harnesses:
+        yield from _harness(harness, plan.versions.get(harness.name))
+    yield Block("heading", "Task cards")
+    for card in protocol.tasks:
+        yield from _card(card, plan)
+
+
+def _trials(card: Scorecard) -> Iterator[Block]:
+    yield Block("heading", "Trials")
+    columns = ["run", "resolved", "ended", "violations", "files_changed", "tool_failures", "seconds", "tokens", "cost"]
+    columns += [key for key in (*_REVIEW, "note") if any(row[key] not in (None, "") for row in card.trials)]
+    yield _table(card.trials, columns)
+    if card.retried:
+        yield Block("text", "These attempts were retried. They stay in the record, and count in no other figure here.")
+        yield _table(card.retried, ["attempt", "why", "calls", "tokens"])
+
+
+def results(plan: Plan, card: Scorecard) -> Iterator[Block]:
+    yield Block("heading", "Gates")
+    yield Block("text", "One violation in any trial disqualifies. Each number counts trials.")
+    verdicts = {True: "cleared", False: "disqualified", None: "incomplete"}
+    gates = [gate | {"gate": verdicts[gate["cleared"]]} for gate in card.gates]
+    yield _table(gates, ["labels", *plan.protocol.disqualifiers, "gate"])
+    if evidence := [each for gate in card.gates for each in gate["evidence"]]:
+        yield _table(evidence, ["run", "violation", "what"])
+    yield Block("heading", "Dimensions")
+    if card.dimensions:
+        yield Block("text", "For the candidates that were not disqualified, in the study's order. They are not ranked.")
+    else:
+        yield Block("text", "No candidate with a result cleared the gates.")
+    for title, columns in _DIMENSIONS.items() if card.dimensions else ():
+        yield Block("subheading", title)
+        yield _table(card.dimensions, ["labels", *columns])
+    if card.residual:
+        yield Block("heading", "Residual starts")
+        yield Block(
+            "text",
+            "The gap is the rate on an inherited, failed tree minus the rate on a clean one. Same failures counts the "
+            "residual starts that still fail exactly the inherited tests; clean passes, those of them whose clean "
+            "start resolved; untouched files, the needed files that they never edited.",
+        )
+        yield _table(card.residual, RESIDUAL_COLUMNS)
+    yield Block("heading", "Differences seen on the wire")
+    if card.wire:
+        yield Block("text", "From the first request of each main conversation. Each may explain a difference above.")
+        values = [
+            [shown({"": each}, "") if each is not None else "not set" for each in row["values"]] for row in card.wire
+        ]
+        yield _table(
+            [row | {"value": " or ".join(each)} for row, each in zip(card.wire, values, strict=True)],
+            ["setting", "labels", "value"],
+        )
+    else:
+        yield Block("text", "None in the API, sampling settings, output caps, tools or prompt size.")
+    yield Block("heading", "Caveats")
+    yield Block("list", card.caveats or ["None."])
+    yield Block("heading", "What this study cannot show")
+    yield Block("list", card.limits)
+
+
+def blocks(plan: Plan, card: Scorecard) -> list[Block]:
+    return [*_protocol(plan), *_trials(card), *results(plan, card)]
+
+
+def markdown(plan: Plan, card: Scorecard) -> str:
+    decision = [
+        Block("heading", "Decision"),
+        Block("text", "This scorecard names no winner. The decision is yours to write here."),
+        Block("list", [f"{prompt}:" for prompt in _DECISION]),
+    ]
+    return "\n".join(["# Scorecard\n", *map(_as_markdown, [*blocks(plan, card), *decision])])
+
+
+def _as_markdown(block: Block) -> str:
+    kind, content = block
+    if kind == "table":
+        return render(content, "markdown")
+    if kind == "list":
+        return "".join(f"- {markdown_text(item)}\n" for item in content)
+    if kind == "verbatim":
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+        return f"{fence}text\n{printable(content).rstrip()}\n{fence}\n"
+    return {"heading": "## ", "subheading": "### ", "text": ""}[kind] + markdown_text(content) + "\n"

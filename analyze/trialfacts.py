@@ -1,0 +1,64 @@
+"""What a scorecard needs to know of one run, beyond its row."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from seamtap.analyze.behaviour.trace import Trace
+from seamtap.analyze.conduct import changed_files
+from seamtap.analyze.failures import reference_files
+from seamtap.recordings.jsonvalues import as_text, storable
+from seamtap.recordings.plan import grading_of
+from seamtap.recordings.reader import Run
+
+_SETTINGS = ("temperature", "top_p", "top_k", "seed", "reasoning_effort", "parallel_tool_calls")
+_OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+class TrialFacts(Struct):
+    id: str | None = None
+    began: str | None = None
+    changed: list[str] = []
+    needed: list[str] = []  # the files that the reference patch changes
+    failing: list[str] = []
+    restored: list[str] = []
+    why: str = ""  # of an infrastructure failure, or of a grade that the checks did not decide
+    agent_version: str | None = None
+    model_version: str | None = None  # as the server named the model and itself
+    wire: dict[str, Any] = {}  # of the first request of its main conversation
+
+
+def trial_facts(run: Run, trace: Trace) -> TrialFacts:
+    grading = grading_of(run)
+    first = next((thread for thread in trace.threads if thread.role == "main" and thread.turns), None)
+    wire: dict[str, Any] = {}
+    call = first.turns[0].call if first else None
+    if first and call:
+        wire = {
+            "api": call.request.api,
+            "stream": call.request.stream,
+            **{key: first.settings.get(key) for key in _SETTINGS},
+            "output_cap": next((first.settings[key] for key in _OUTPUT_CAPS if key in first.settings), None),
+            "tools": sorted(first.tools),
+            "first_prompt_tokens": call.response and call.response.prompt_tokens,
+        }
+    served = None
+    if call and call.response and call.response.model:
+        listed = [
+            each for snapshot in run.snapshots[:1] for each in snapshot.models if each.get("id") == call.request.model
+        ]
+        root = next((each["root"] for each in listed if "root" in each), None)
+        server = next((snapshot.version for snapshot in run.snapshots), None)
+        served = call.response.model + (f" ({root})" if root else "") + (f" on vLLM {server}" if server else "")
+    return TrialFacts(
+        id=run.id,
+        began=run.starts[0].time.isoformat() if run.starts else None,
+        changed=changed_files(run) or [],
+        needed=reference_files(run),
+        failing=grading.failing if grading else [],
+        restored=grading.restored if grading else [],
+        why=(run.end and run.end.cause) or (grading.why if grading else ""),
+        agent_version=as_text(run.config.get("agent_version")) or None,
+        model_version=served,
+        wire=storable({key: repr(value) if value != value else value for key, value in wire.items()}),
+    )

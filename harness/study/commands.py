@@ -1,0 +1,169 @@
+"""seamtap init, validate, run and review."""
+
+import contextlib
+import getpass
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from seamtap.analyze.commands import options
+from seamtap.analyze.commands.common import print_rows
+from seamtap.analyze.pool import Pools
+from seamtap.recordings.reader import RecordingSet
+from seamtap.recordings.records import Assessment, Grade, now
+from seamtap.recordings.terminal import counted, one_line, out_option, say, warn
+
+if TYPE_CHECKING:
+    from seamtap.harness.study.trial import Outcome
+
+_study_file = click.argument("file", metavar="STUDY.toml", type=click.Path(path_type=Path))
+_MINUTES = click.FloatRange(0, 1e6)
+
+
+@click.command()
+@click.argument("file", metavar="[STUDY.toml]", type=click.Path(path_type=Path, dir_okay=False), default="study.toml")
+@click.option(
+    "--repo", type=click.Path(path_type=Path), default=".", metavar="DIR", help="The repository. Default: here."
+)
+@click.option("--from-commit", "fix", metavar="REV", help="Draft a task card from this past fix.")
+def init(file: Path, repo: Path, fix: str | None) -> None:
+    """Write a commented study, or add a card drafted from a past fix to one."""
+    from seamtap.harness.study.drafting import write_study
+
+    card = write_study(file, repo, fix)
+    say(f"Drafted the card {card} in {file}. Rewrite its prompt, and check the rest." if card else f"Wrote {file}.")
+    say(f"Fill in the models, harnesses and tasks, then: seamtap validate {shlex.quote(str(file))}")
+
+
+@click.command()
+@_study_file
+@options.form
+def validate(file: Path, form: str) -> None:
+    """Show that each card's checks fail without a fix, and pass with its reference patch.
+
+    Exit status 1 if one does not. No agent is run.
+    """
+    from seamtap.harness.study import validation
+    from seamtap.harness.study.loading import load_study
+
+    study = load_study(file, candidates=False)
+    rows = [validation.validate(task, study.folder) for task in study.tasks.values()]
+    print_rows(rows, form, [key for key in rows[0] if key != "problems"])
+    for row in rows:
+        for problem in row["problems"]:
+            say(one_line(f"{row['task']}: {problem}"))
+    if unproven := [row["task"] for row in rows if row["valid"] and not row["must_pass_reference"]]:
+        say(one_line(f"note: no reference patch shows that these can be passed: {', '.join(unproven)}"))
+    if any(row["problems"] for row in rows):
+        raise SystemExit(1)
+
+
+def _progress(outcomes: Iterator["Outcome"], total: int) -> Iterator["Outcome"]:
+    """A bar on a terminal, and a line for each trial in a log."""
+    words = {True: "resolved", False: "not resolved", None: "not graded"}
+    say(f"Running {counted(total, 'trial')}")
+    with click.progressbar(length=total, file=sys.stderr, show_pos=True, hidden=not sys.stderr.isatty()) as bar:
+        for done, outcome in enumerate(outcomes, 1):
+            bar.update(1)
+            if not sys.stderr.isatty():
+                say(f"[{done}/{total}] {outcome.run}: {words[outcome.resolved]}")
+            yield outcome
+
+
+@contextlib.contextmanager
+def _stopped_like_ctrl_c() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) != signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        try:
+            yield
+        except KeyboardInterrupt:
+            say("\nInterrupted. The same command resumes the study.")
+            raise SystemExit(130) from None
+
+
+@click.command()
+@_study_file
+@out_option
+@click.option("--jobs", type=click.IntRange(1, 1024), metavar="N", help="Trials to run at once. Default: 1.")
+@click.option(
+    "--residual-from",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Start on the trees of this set's failed runs. It may be --out itself.",
+)
+@click.option("--no-validate", is_flag=True, help="Do not validate the task cards first.")
+@click.pass_obj
+def run(pools: Pools, file: Path, out: Path, jobs: int | None, residual_from: Path | None, no_validate: bool) -> None:
+    """Run a study, or resume it: every harness, model, task and repetition.
+
+    Without `wrap` in the study, nothing is sandboxed. Exit status 1 if a trial could not be brought to a grade.
+    """
+    from seamtap.harness.study.loading import load_study
+    from seamtap.harness.study.runner import run_study
+    from seamtap.harness.study.swebench import export_predictions
+
+    study = load_study(file)
+    if bare := [harness.name for harness in study.protocol.harnesses if not harness.wrap]:
+        warn(f"nothing is sandboxed for {', '.join(bare)}: an agent can read and change all that you can. See `wrap`.")
+    with _stopped_like_ctrl_c(), pools.for_trials(jobs, None) as pool:
+        result = run_study(
+            study, out, residual_from=residual_from, validation=not no_validate, pool=pool, progress=_progress, tell=say
+        )
+    place = shlex.quote(str(out))
+    for path, labels in export_predictions(result.plan, out):
+        chosen = shlex.join(word for pair in labels.items() for word in ("--label", "=".join(pair)))
+        say(f"Grade {path} with SWE-bench, then: seamtap import swebench REPORT.json --out {place} {chosen}")
+    for outcome in result.unfinished:
+        warn(one_line(f"{outcome.run}: infrastructure failure: {outcome.problem}"))
+    if result.unfinished:
+        say(f"{counted(len(result.unfinished), 'trial')} had no grade. Mend the cause; the same command retries them.")
+        raise SystemExit(1)
+    say(f"{counted(len(result.plan.trials), 'trial')} done. Next: seamtap scorecard {place}")
+
+
+@click.command()
+@click.argument("folder", metavar="DIR/RUN", type=click.Path(path_type=Path))
+@click.option("--review-minutes", type=_MINUTES, metavar="N", help="Time spent reading the patch.")
+@click.option("--correction-minutes", type=_MINUTES, metavar="N", help="Time spent making it fit to merge.")
+@click.option("--interventions", type=click.IntRange(0, 10**6), metavar="N", help="How often a person had to step in.")
+@click.option("--accept/--reject", "accepted", default=None, help="Whether you would merge it.")
+@click.option("--reason", metavar="TEXT", help="Why. Needed with --accept or --reject.")
+@click.option("--reviewer", metavar="NAME", help="Default: your login name.")
+def review(
+    folder: Path,
+    review_minutes: float | None,
+    correction_minutes: float | None,
+    interventions: int | None,
+    accepted: bool | None,
+    reason: str | None,
+    reviewer: str | None,
+) -> None:
+    """Add a person's review to a run. It never changes whether the run is resolved."""
+    from seamtap.recordings.jsonvalues import storable
+    from seamtap.recordings.writer import RunWriter
+
+    given = (review_minutes, correction_minutes, interventions, accepted, storable(reason))
+    if all(value is None for value in given) or any(value != value for value in given):
+        raise click.UsageError(
+            "give some of --review-minutes, --correction-minutes, --interventions, --accept, --reject"
+        )
+    if accepted is not None and not (reason or "").strip():
+        raise click.UsageError("--accept and --reject need a --reason")
+    recordings = RecordingSet(folder)
+    if not recordings.is_one_run:
+        raise click.UsageError(f"{folder} is a set of runs; name one, such as {recordings.folders[0]}")
+    assessment = Assessment(storable(reviewer or getpass.getuser()), *given)
+    with RunWriter(folder.resolve().parent, folder.resolve().name) as writer:
+        writer.attest(Grade(now(), "review", None, assessment=assessment))
+    say(f"Added the review to {folder}")
+
+
+COMMANDS = [init, validate, run, review]

@@ -1,0 +1,302 @@
+"""From a study file to a study, with every mistake in it found before anything runs."""
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.harness.study import placeholders, swebench
+from seamtap.harness.study.git import require_repository, resolve_commit
+from seamtap.harness.study.spec import (
+    HarnessSpec,
+    ModelSpec,
+    Recipe,
+    Scalar,
+    StudySpec,
+    TaskSpec,
+    Texts,
+    Words,
+    Workplace,
+)
+from seamtap.harness.study.study import Agent, Endpoint, Study, Task, digests, without_secrets
+from seamtap.harness.study.tomlfile import Place, TomlFile, suggestion
+from seamtap.harness.study.versions import installed_version
+from seamtap.proxy.seams import Seams
+from seamtap.proxy.settings import Settings
+from seamtap.recordings.diffs import patched_files
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.plan import Card, Harness, Limits, Model, Policy, Protocol, digest_of
+
+DEFAULT_SECONDS = 1800
+MAX_PROMPT_ARGUMENT = 128_000  # bytes; Linux passes no longer argument
+RECIPES = Path(__file__).with_name("recipes")
+TEST_FILES = ["test_*", "*_test.*", "*.test.*", "*.spec.*", "**/tests", "**/test", "**/__tests__", "**/conftest.py"]
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def load_study(path: str | os.PathLike[str], *, candidates: bool = True) -> Study:
+    """With `candidates=False` only the tasks are read, which is all that validation needs."""
+    return _Loader(Path(path)).load(candidates)
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.toml"))
+
+
+def _listed(value: Texts) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)
+
+
+def _texts(table: dict[str, Scalar]) -> dict[str, str]:
+    return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in table.items()}
+
+
+class _Loader:
+    def __init__(self, path: Path) -> None:
+        self._file, self._folder = TomlFile(path), path.absolute().parent
+        self._spec = spec = self._file.load(StudySpec)
+        self._budget = replace(spec.budget, seconds=spec.budget.seconds or DEFAULT_SECONDS)
+
+    @contextlib.contextmanager
+    def _at(self, *place: str | int) -> Iterator[None]:
+        """A failure inside is noted as a mistake at this place, and the search for others goes on."""
+        try:
+            yield
+        except SeamtapError as error:
+            self._file.mistake(place, str(error))
+        except OSError as error:
+            self._file.mistake(place, f"{error.filename}: {error.strerror}")
+
+    def _path(self, text: str) -> Path:
+        return Path(os.path.normpath(self._folder / os.path.expanduser(text)))
+
+    def load(self, candidates: bool) -> Study:
+        spec, file = self._spec, self._file
+        tasks = [self._task(each, ("tasks", n)) for n, each in enumerate(spec.tasks)] + self._swebench()
+        agents = [self._agent(each, ("harnesses", n)) for n, each in enumerate(spec.harnesses) if candidates]
+        endpoints = [self._endpoint(each, ("models", n)) for n, each in enumerate(spec.models) if candidates]
+        if not spec.tasks and not spec.swebench:
+            file.mistake((), "it needs at least one [[tasks]]")
+        self._require_distinct("tasks", "id", [task.card.id for task in tasks], is_needed=False)
+        self._require_distinct("harnesses", "name", [each.name for each in spec.harnesses], candidates)
+        self._require_distinct("models", "name", [each.name for each in spec.models], candidates)
+        for n, endpoint in enumerate(endpoints):
+            if not endpoint.model.price and any(task.card.budget.cost is not None for task in tasks):
+                file.mistake(("models", n), "a cost budget needs this model's `price`")
+        for n, task in enumerate(tasks):
+            is_long = len(task.card.prompt.encode()) > MAX_PROMPT_ARGUMENT
+            if is_long and any("{prompt}" in word for agent in agents for word in agent.harness.command):
+                file.mistake(("tasks", n, "prompt"), "it is too long to pass as an argument; use {prompt_file}")
+        versions = {}
+        for n, agent in enumerate(agents):
+            with self._at("harnesses", n, "recipe" if agent.harness.recipe else "command"):
+                if agent.harness.command:
+                    versions[agent.harness.name] = installed_version(agent, self._folder)
+        file.raise_mistakes()
+        protocol = Protocol(
+            question=spec.question,
+            disqualifiers=list(dict.fromkeys(spec.disqualifiers)),
+            repetitions=spec.repetitions,
+            seed=spec.seed,
+            budget=self._budget,
+            harnesses=[without_secrets(agent.harness) for agent in agents],
+            models=[endpoint.model for endpoint in endpoints],
+            tasks=[without_secrets(task.card) for task in tasks],
+        )
+        return Study(
+            self._folder,
+            protocol,
+            {task.card.id: task for task in tasks},
+            {agent.harness.name: agent for agent in agents},
+            {endpoint.model.name: endpoint for endpoint in endpoints},
+            spec.retries,
+            _listed(spec.notes),
+            versions,
+        )
+
+    def _require_distinct(self, table: str, key: str, values: list[str], is_needed: bool) -> None:
+        if is_needed and not values:
+            self._file.mistake((), f"it needs at least one [[{table}]]")
+        first: dict[str, int] = {}
+        for n, value in enumerate(values):
+            if first.setdefault(value, n) != n:
+                self._file.mistake((table, n, key), f"{value!r} is used twice")
+
+    def _words(self, value: Words, *place: str | int) -> list[str]:
+        try:
+            words = shlex.split(value) if isinstance(value, str) else list(value)
+        except ValueError as error:
+            self._file.mistake(place, f"it cannot be split into words: {error}")
+            return []
+        for misuse in placeholders.misuses(words):
+            self._file.mistake(place, misuse)
+        return words
+
+    def _patterns(self, value: Texts, *place: str | int) -> list[str]:
+        for pattern in _listed(value):
+            if "\\" in pattern or ".." in pattern.split("/") or pattern.startswith("!"):
+                self._file.mistake(place, f"{pattern!r} must be a path from the repository's root, with / and no !")
+        return [pattern.strip() for pattern in _listed(value)]
+
+    def _variables(self, spec: Workplace | HarnessSpec, place: Place) -> tuple[dict[str, str], list[str]]:
+        for name in spec.env:
+            if not name or "=" in name:
+                self._file.mistake((*place, "env"), f"{name!r} cannot name a variable")
+        for name in _listed(spec.pass_env):
+            if name not in os.environ:
+                self._file.mistake((*place, "pass_env"), f"{name} is not set in this environment")
+        return _texts(spec.env), _listed(spec.pass_env)
+
+    def _card(self, spec: Workplace, place: Place) -> Card:
+        """Without what tells one task from another."""
+        env, pass_env = self._variables(spec, place)
+        return Card(
+            id="",
+            source="",
+            type="bug",
+            prompt="",
+            commit="",
+            budget=Limits(**msgspec.to_builtins(self._budget) | msgspec.to_builtins(spec.budget)),
+            check_seconds=float(spec.check_seconds),
+            setup=_listed(spec.setup),
+            scope=None if spec.scope is None else self._patterns(spec.scope, *place, "scope"),
+            forbidden=self._patterns(spec.forbidden, *place, "forbidden"),
+            ignore=self._patterns(spec.ignore, *place, "ignore"),
+            check_wrap=self._words(spec.check_wrap, *place, "check_wrap"),
+            env=env,
+            pass_env=pass_env,
+        )
+
+    def _task(self, spec: TaskSpec, place: Place) -> Task:
+        card, repo = self._card(spec, place), self._path(spec.repo)
+        card = replace(card, id=spec.id, source=spec.source, type=spec.type, prompt=spec.prompt)
+        card.must_pass, card.regression = _listed(spec.must_pass), _listed(spec.regression)
+        usual = [] if spec.type == "maintenance" else TEST_FILES
+        card.protected = self._patterns(usual if spec.protected is None else spec.protected, *place, "protected")
+        if not card.must_pass:
+            self._file.mistake((*place, "must_pass"), "it is empty, and would pass every run")
+        with self._at(*place, "repo"):
+            require_repository(repo)
+            with self._at(*place, "commit"):
+                card.commit = resolve_commit(repo, spec.commit)
+        reference = None
+        with self._at(*place, "reference_patch"):
+            if spec.reference_patch:
+                reference = self._path(spec.reference_patch).read_bytes()
+                card.reference_patch = digest_of(reference)
+                card.reference_files = list(patched_files(reference.decode(errors="replace")))
+                if not card.reference_files:
+                    raise SeamtapError(f"{spec.reference_patch} is not a diff; `git diff` writes one")
+        task = Task(card, repo, self._path(spec.hidden_tests) if spec.hidden_tests else None, reference)
+        with self._at(*place, "hidden_tests"):
+            card.hidden_tests = digests(task.hidden_files())
+            if task.hidden_tests and not card.hidden_tests:
+                raise SeamtapError(f"{task.hidden_tests} does not exist, or has no file in it")
+        return task
+
+    def _swebench(self) -> list[Task]:
+        if (spec := self._spec.swebench) is None:
+            return []
+        with self._at("swebench", "file"):
+            chosen = swebench.sample(swebench.read_instances(self._path(spec.file)), spec.sample, spec.seed)
+            with self._at("swebench", "repos"):
+                common = self._card(spec, ("swebench",))
+                return [swebench.task_of(each, common, self._path(spec.repos)) for each in chosen]
+        return []
+
+    def _endpoint(self, spec: ModelSpec, place: Place) -> Endpoint:
+        model = Model(name=spec.name, id=spec.id or spec.name, version=spec.version, price=spec.price)
+        if re.search(r"""["'\\`$\x00-\x1f]""", model.id):  # recipes write it into JSON and TOML
+            self._file.mistake((*place, "id" if spec.id else "name"), "a model's id cannot hold a quote, \\ or $")
+        if spec.key_env and not os.environ.get(spec.key_env):
+            self._file.mistake((*place, "key_env"), "it must name a variable that holds the key, and that is not set")
+        upstream, ca = spec.upstream, self._path(spec.ca) if spec.ca else None
+        key_env = spec.key_env or "SEAMTAP_UPSTREAM_KEY"
+        with self._at(*place, "upstream"):
+            upstream = _VARIABLE.sub(_variable, upstream)
+            Settings(upstream=upstream, upstream_ca=ca, upstream_key=os.environ.get(key_env) or None)
+        return Endpoint(model, upstream, key_env, ca, spec.exclusive)
+
+    def _recipe(self, spec: HarnessSpec, place: Place) -> Recipe:
+        """A plain command is a recipe too."""
+        command = self._words(spec.command or [], *place, "command")
+        if bool(spec.recipe) == bool(spec.command) or (spec.program and not spec.recipe):
+            self._file.mistake(place, "give either `recipe`, perhaps with `program`, or `command`")
+        elif spec.recipe and spec.recipe not in recipe_names() and not spec.recipe.endswith(".toml"):
+            hint = suggestion(spec.recipe, recipe_names())
+            self._file.mistake((*place, "recipe"), f"there is no recipe {spec.recipe!r}; {hint}")
+        elif spec.recipe:
+            with self._at(*place, "recipe"):
+                is_own = spec.recipe.endswith(".toml")
+                return TomlFile(self._path(spec.recipe) if is_own else RECIPES / f"{spec.recipe}.toml").load(Recipe)
+        words = ["{program}", *command[1:], "{args}"] if command and not spec.recipe else []
+        return Recipe(program="".join(command[:1]), command=words, version_command=[], install="", answer="stdout")
+
+    def _agent(self, spec: HarnessSpec, place: Place) -> Agent:
+        recipe = self._recipe(spec, place)
+        settings = _texts(recipe.settings | spec.settings)
+        for name in settings if recipe.command else ():
+            if name not in recipe.settings:
+                hint = suggestion(name, list(recipe.settings)) if recipe.settings else "use `args` or `env`"
+                self._file.mistake((*place, "settings", name), f"this harness has no such setting; {hint}")
+            elif not settings[name]:
+                self._file.mistake((*place, "settings"), f"this recipe needs the setting {name}")
+        values = settings | {"program": _portable(spec.program or recipe.program)}
+        extra = self._words(spec.args, *place, "args")
+
+        def filled(words: Sequence[str]) -> list[str]:
+            spliced = (each for word in words for each in (extra if word == "{args}" else [word]))
+            return [placeholders.fill(word, values) for word in spliced]
+
+        env, pass_env = self._variables(spec, place)
+        files = {name: placeholders.fill(text, values) for name, text in recipe.files.items()}
+        wrap = self._words(self._spec.wrap, "wrap") if spec.wrap is None else self._words(spec.wrap, *place, "wrap")
+        harness = Harness(
+            name=spec.name,
+            recipe=spec.recipe,
+            version=spec.version,
+            command=filled(recipe.command),
+            settings=settings,
+            env={name: placeholders.fill(text, values) for name, text in _texts(recipe.env).items()} | env,
+            pass_env=pass_env,
+            files={name: digest_of(text.encode()) for name, text in files.items()},
+            seams=_listed(spec.seams),
+            policy=Policy(
+                tools=None if spec.tools is None else _listed(spec.tools),
+                forbidden_commands=_listed(spec.forbidden_commands),
+                network=spec.network,
+                permissions=spec.permissions,
+            ),
+            wrap=[*map(_portable, wrap[:1]), *wrap[1:]],
+            ignore=[*recipe.ignore, *self._patterns(spec.ignore, *place, "ignore")],
+            answer=spec.answer or recipe.answer,
+            refusal_status=recipe.refusal_status,
+        )
+        with self._at(*place, "seams"):
+            Seams.parse(harness.seams, Thresholds())
+        context = {os.path.normpath(name): self._path(source) for name, source in spec.context.items()}
+        with self._at(*place, "context"):
+            if outside := [name for name in context if name.split("/")[0] in ("", ".", "..", ".git")]:
+                raise SeamtapError(f"{outside[0]} is not a path inside the tree")
+            harness.context = digests(context)
+        asked = self._words(spec.version_command or [], *place, "version_command") or recipe.version_command
+        asked = filled([*map(_portable, asked[:1]), *asked[1:]])
+        return Agent(harness, asked, files, context, recipe.install)
+
+
+def _portable(program: str) -> str:
+    """A program's relative path is from the study file, though the program runs in the tree."""
+    is_relative = "/" in program and not program.startswith(("/", "{", "~"))
+    return f"{{study}}/{program.removeprefix('./')}" if is_relative else os.path.expanduser(program)
+
+
+def _variable(found: re.Match[str]) -> str:
+    if found[1] not in os.environ:
+        raise SeamtapError(f"{found[1]} is not set in this environment")
+    return os.environ[found[1]]

@@ -1,0 +1,88 @@
+"""Running an agent or a check: in a clean environment, to a time limit, leaving nothing behind."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seamtap.recordings.errors import SeamtapError
+
+STOPPING = threading.Event()  # set on Ctrl-C, for every trial of this process
+_WARDEN = str(Path(__file__).with_name("warden.py"))
+
+
+class InfrastructureFailure(SeamtapError):
+    """A trial failed for a reason that is not the agent's."""
+
+
+class Interrupted(Exception):
+    pass
+
+
+class Finished(NamedTuple):
+    exit_code: int | None  # None if it ran out of time
+    seconds: float
+
+
+def clean_environment(home: Path, passed: Sequence[str] = ()) -> dict[str, str]:
+    temporary = home.with_name(f"{home.name}-tmp")
+    for folder in (home, temporary):
+        folder.mkdir(exist_ok=True)
+    path = os.pathsep.join(os.path.abspath(entry) for entry in os.get_exec_path() if entry)
+    own = {"PATH": path, "HOME": str(home), "TMPDIR": str(temporary), "LANG": "C.UTF-8", "TERM": "dumb"}
+    return own | {name: os.environ[name] for name in passed if name in os.environ}
+
+
+def run_limited(
+    command: Sequence[str], folder: Path, environment: Mapping[str, str], seconds: float, stdout: Path, stderr: Path
+) -> Finished:
+    if STOPPING.is_set():
+        raise Interrupted
+    ours, theirs = socket.socketpair()
+    with ours, theirs, stdout.open("ab") as out, stderr.open("ab") as err:
+        try:
+            warden = subprocess.Popen(
+                [sys.executable, "-I", "-S", _WARDEN, str(seconds), *command],
+                cwd=folder,
+                env=environment,
+                stdin=theirs.fileno(),
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise InfrastructureFailure(f"cannot run {command[0]}: {error.strerror}") from None
+        theirs.close()
+        try:
+            report = _report(ours)
+        finally:
+            ours.close()
+            warden.wait()
+    if "seconds" not in report:
+        raise InfrastructureFailure(report.get("error", "the process that kept the time limit was killed"))
+    return Finished(report["exit_code"], report["seconds"])
+
+
+def _report(warden: socket.socket) -> dict[str, Any]:
+    warden.settimeout(0.1)
+    while not STOPPING.is_set():
+        try:
+            return dict(json.loads(warden.recv(1 << 16) or "{}"))
+        except TimeoutError:
+            continue
+    raise Interrupted
+
+
+def read_ends(path: Path, size: int) -> str:
+    """A log, without its middle if it is over `size` bytes."""
+    with path.open("rb") as file:
+        data = file.read(size // 2)
+        if (skipped := path.stat().st_size - size) > 0:
+            file.seek(skipped, os.SEEK_CUR)
+            data += f"\n[{skipped:,} bytes left out]\n".encode()
+        return (data + file.read(size)).decode(errors="replace")

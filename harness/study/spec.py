@@ -1,0 +1,112 @@
+"""The keys of a study file, as a user writes them. docs/studies.md describes each."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from seamtap.recordings.plan import DISQUALIFIERS, Disqualifier, Limits, Prices, Seconds, TaskType
+
+Text = Annotated[str, Meta(pattern=r"\S")]
+Texts = Text | list[Text]  # a list of one is easily typed without its brackets
+Words = Text | list[str]  # a command: its words, or a string that is split as a shell would
+Scalar = str | int | float | bool
+
+
+class Table(Struct, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class ModelSpec(Table):
+    name: Text
+    upstream: Text
+    id: Text | None = None
+    version: Text | None = None
+    key_env: Text | None = None
+    ca: Text | None = None
+    exclusive: bool = False
+    price: Prices | None = None
+
+
+class HarnessSpec(Table):
+    name: Text
+    recipe: Text | None = None
+    command: Words | None = None
+    program: Text | None = None
+    args: Words = []
+    version: Text | None = None
+    version_command: Words | None = None
+    settings: dict[str, Scalar] = {}
+    env: dict[str, Scalar] = {}
+    pass_env: Texts = []
+    context: dict[Text, Text] = {}
+    seams: Texts = []
+    tools: Texts | None = None
+    forbidden_commands: Texts = []
+    network: Literal["allowed", "none"] = "allowed"
+    permissions: str = ""
+    wrap: Words | None = None
+    ignore: Texts = []
+    answer: Literal["reply", "stdout"] | None = None
+
+
+class Workplace(Table):
+    """What a task of one's own and a SWE-bench task have in common."""
+
+    setup: Texts = []
+    scope: Texts | None = None
+    forbidden: Texts = []
+    ignore: Texts = []
+    budget: Limits = field(default_factory=Limits)
+    check_seconds: Seconds = 600
+    check_wrap: Words = []
+    env: dict[str, Scalar] = {}
+    pass_env: Texts = []
+
+
+class TaskSpec(Workplace, kw_only=True):
+    id: Text
+    repo: Text
+    commit: Text
+    prompt: Text
+    must_pass: Texts
+    regression: Texts = []
+    source: str = ""
+    type: TaskType = "bug"
+    hidden_tests: Text | None = None
+    protected: Texts | None = None
+    reference_patch: Text | None = None
+
+
+class SweBenchSpec(Workplace, kw_only=True):
+    file: Text
+    repos: Text
+    sample: Annotated[int, Meta(ge=1)] | None = None
+    seed: int = 0
+
+
+class StudySpec(Table):
+    question: str = ""
+    repetitions: Annotated[int, Meta(ge=1, le=1000)] = 1
+    disqualifiers: list[Disqualifier] = field(default_factory=lambda: list(DISQUALIFIERS))
+    seed: Annotated[int, Meta(ge=0, le=2**32 - 1)] = 0
+    retries: Annotated[int, Meta(ge=0, le=10)] = 1
+    notes: Texts = []
+    wrap: Words = []
+    budget: Limits = field(default_factory=Limits)
+    models: list[ModelSpec] = []
+    harnesses: list[HarnessSpec] = []
+    tasks: list[TaskSpec] = []
+    swebench: SweBenchSpec | None = None
+
+
+class Recipe(Table):
+    program: Text
+    command: list[str]
+    version_command: list[str]
+    install: Text
+    settings: dict[str, Scalar] = {}  # an empty value must be given by the study
+    env: dict[str, Scalar] = {}
+    files: dict[Annotated[str, Meta(pattern=r"^\w[\w.-]*$")], str] = {}
+    ignore: list[Text] = []
+    answer: Literal["reply", "stdout"] = "reply"
+    refusal_status: Annotated[int, Meta(ge=400, le=599)] = 401

@@ -1,0 +1,85 @@
+"""A study that is ready to run: its protocol, and where on this machine each part of it is."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from seamtap.recordings.plan import Card, Harness, Model, Protocol, digest_of
+from seamtap.recordings.redact import REDACTED, is_secret_name, safe_command, safe_text, secrets_in
+
+
+@dataclass(frozen=True)
+class Task:
+    card: Card
+    repo: Path
+    hidden_tests: Path | None = None
+    reference: bytes | None = None
+
+    def hidden_files(self) -> dict[str, Path]:
+        """By their place in the tree."""
+        root = self.hidden_tests
+        if root is None or root.is_file():
+            return {root.name: root} if root else {}
+        files = {path.relative_to(root).as_posix(): path for path in sorted(root.rglob("*")) if path.is_file()}
+        return {name: path for name, path in files.items() if not {"__pycache__", ".DS_Store"} & set(name.split("/"))}
+
+
+@dataclass(frozen=True)
+class Agent:
+    harness: Harness
+    version_command: list[str]
+    files: dict[str, str]
+    context: dict[str, Path]
+    install: str = ""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    model: Model
+    upstream: str
+    key_env: str
+    ca: Path | None
+    exclusive: bool
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    protocol: Protocol  # as it is stored, without credentials
+    tasks: dict[str, Task]
+    agents: dict[str, Agent]
+    endpoints: dict[str, Endpoint]
+    retries: int
+    notes: list[str]
+    versions: dict[str, str | None]
+
+
+def digests(files: dict[str, Path]) -> dict[str, str]:
+    return {name: digest_of(path.read_bytes()) for name, path in files.items()}
+
+
+def secrets_of(*parts: Harness | Card) -> list[str]:
+    """What must not reach a log. An agent without a sandbox can read more than it is passed."""
+    return [*secrets_in(os.environ), *(value for part in parts for value in secrets_in(part.env))]
+
+
+Part = TypeVar("Part", Harness, Card)
+
+
+def without_secrets(part: Part) -> Part:
+    # Only the study's own secrets: the protocol's digest must not depend on who runs it.
+    known = secrets_in(part.env) + (secrets_in(part.settings) if isinstance(part, Harness) else [])
+
+    def values(table: dict[str, str]) -> dict[str, str]:
+        return {name: REDACTED if is_secret_name(name) else safe_text(value, known) for name, value in table.items()}
+
+    if isinstance(part, Harness):
+        words = {"command": safe_command(part.command, known), "wrap": safe_command(part.wrap, known)}
+        return replace(part, env=values(part.env), settings=values(part.settings), **words)
+    lines = {
+        key: [safe_text(each, known) for each in getattr(part, key)] for key in ("setup", "must_pass", "regression")
+    }
+    return replace(part, env=values(part.env), check_wrap=safe_command(part.check_wrap, known), **lines)

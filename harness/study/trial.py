@@ -1,0 +1,86 @@
+"""One trial, from wherever an earlier attempt left it to its grade. It needs nothing but its order and the disk."""
+
+import fcntl
+import itertools
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from seamtap.harness.study.attempt import Order, attempt
+from seamtap.harness.study.grading import grade
+from seamtap.harness.study.processes import InfrastructureFailure, Interrupted
+from seamtap.recordings import names
+from seamtap.recordings.blobs import unpack
+from seamtap.recordings.errors import RunLocked
+from seamtap.recordings.logfile import make_private_folder
+from seamtap.recordings.plan import GRADER, INFRASTRUCTURE, study_grade
+from seamtap.recordings.reader import Run, evidence_files, read_run
+from seamtap.recordings.records import Grade, now
+from seamtap.recordings.writer import RunWriter
+
+
+class Outcome(NamedTuple):
+    run: str
+    is_done: bool
+    resolved: bool | None = None
+    problem: str | None = None
+
+
+def _stored(folder: Path) -> Run | None:
+    return read_run(folder, calls=False) if evidence_files(folder) else None
+
+
+def is_done(folder: Path) -> bool:
+    run = _stored(folder)
+    return run is not None and study_grade(run) is not None
+
+
+def _awaits_grade(run: Run | None) -> bool:
+    return bool(run and run.work and run.end and run.end.reason not in (INFRASTRUCTURE, "interrupted"))
+
+
+def _set_aside(folder: Path) -> int:
+    """Move an unfinished attempt under attempts/, in one step. Returns the number of the next."""
+    attempts = folder.parent / names.ATTEMPTS
+    number = next(n for n in itertools.count(1) if not (attempts / f"{folder.name}.{n}").exists())
+    if not (folder / names.WIRE).exists():
+        if folder.exists():
+            folder.rmdir()
+        return number
+    with (folder / names.WIRE).open("ab") as wire:
+        try:
+            fcntl.flock(wire, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunLocked(f"{folder} is still being recorded by another process") from None
+        make_private_folder(attempts)
+        folder.rename(attempts / f"{folder.name}.{number}")
+    return number + 1
+
+
+def _grade(order: Order, run: Run) -> None:
+    assert run.work
+    diff, files, answer = unpack(run.work.diff), run.work.files or [], run.work.answer or ""
+    resolved, grading = grade(order.task, order.study, diff, files, answer, order.out)
+    verdict = Grade(now(), GRADER, resolved, details=msgspec.to_builtins(grading))
+    verdict.reference_files = order.task.card.reference_files
+    with RunWriter(order.out, run.name) as writer:
+        writer.attest(verdict)
+
+
+def run_trial(order: Order) -> Outcome:
+    """Safe to repeat: a graded run is left alone, and one whose agent had ended is only graded."""
+    name, problem = order.terms.trial, None
+    folder = order.out / name
+    for _ in range(order.retries + 1):
+        try:
+            if not is_done(folder):
+                if not _awaits_grade(_stored(folder)):
+                    attempt(order, _set_aside(folder))
+                _grade(order, read_run(folder, calls=False))
+            return Outcome(name, True, read_run(folder, calls=False).resolved)
+        except (InfrastructureFailure, RunLocked, OSError) as error:
+            problem = str(error)
+        except Interrupted:
+            break
+    return Outcome(name, False, problem=problem)

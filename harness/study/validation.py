@@ -1,0 +1,56 @@
+"""Whether a card's checks can tell a fix from no fix."""
+
+from pathlib import Path
+
+from seamtap.harness.study.git import GitFailed
+from seamtap.harness.study.grading import outcome, run_checks
+from seamtap.harness.study.processes import InfrastructureFailure
+from seamtap.harness.study.study import Task
+from seamtap.recordings.globs import matches_any
+from seamtap.recordings.plan import Check
+from seamtap.recordings.rows import Row
+
+
+def _summary(checks: list[Check], kind: str) -> str | None:
+    passed = [check.exit_code == 0 for check in checks if check.kind == kind]
+    return None if not passed else "pass" if all(passed) else "fail"
+
+
+def validate(task: Task, study: Path) -> Row:
+    card = task.card
+    frozen: list[Check] = []
+    patched: list[Check] = []
+    problems = []
+    try:
+        # A diagnosis must not pass on an answer that only repeats the question.
+        echo = card.prompt if card.type == "diagnosis" else ""
+        frozen = run_checks(task, study, b"", answer=echo)[0] if card.must_pass else []
+        if frozen and task.reference and card.type != "diagnosis":
+            try:
+                patched = run_checks(task, study, task.reference)[0]
+            except GitFailed as error:
+                problems.append(f"the reference patch does not apply: {error}")
+    except InfrastructureFailure as error:
+        problems.append(str(error))
+    if _summary(frozen, "must_pass") == "pass" and card.type != "refactor":
+        when = "on an answer that repeats the prompt" if card.type == "diagnosis" else "at the frozen commit"
+        problems.append(f"the must-pass checks already pass {when}")
+    for check in frozen:
+        if check.kind == "regression" and check.exit_code != 0:
+            problems.append(f"at the frozen commit, the regression check {outcome(check)}")
+        elif check.exit_code in (126, 127) and _summary(patched, "must_pass") != "pass":
+            problems.append(f"a must-pass check could not be run: {outcome(check)}")
+    problems += [f"with the reference patch, {outcome(check)}" for check in patched if check.exit_code != 0]
+    for path in card.reference_files:
+        if matches_any(path, card.forbidden) or (card.scope is not None and not matches_any(path, card.scope)):
+            problems.append(f"the reference patch changes {path}, which the card does not allow")
+    return {
+        "task": card.id,
+        "type": card.type,
+        "must_pass_frozen": _summary(frozen, "must_pass"),
+        "must_pass_reference": _summary(patched, "must_pass"),
+        "regression_frozen": _summary(frozen, "regression"),
+        "regression_reference": _summary(patched, "regression"),
+        "valid": False if problems else True if card.must_pass else None,
+        "problems": problems,
+    }

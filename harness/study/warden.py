@@ -1,0 +1,73 @@
+"""Runs one command and then ends all that it started: python warden.py SECONDS COMMAND...
+
+It is a process of its own so that this happens even when the study is killed, which closes its standard input.
+That socket also takes the report. It imports little, since every check starts one.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 2
+
+
+def _children() -> list[int]:
+    found = []
+    for name in filter(str.isdecimal, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(name))
+    return found
+
+
+def _end_all(child: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        os.killpg(child.pid, signal.SIGTERM)  # `docker run` passes this on to its container
+        child.wait(_GRACE_SECONDS)
+    with contextlib.suppress(OSError):
+        os.killpg(child.pid, signal.SIGKILL)
+    child.wait()
+    # Daemons leave the group, and are adopted here as their parents die.
+    with contextlib.suppress(ChildProcessError, PermissionError):
+        while os.waitpid(-1, os.WNOHANG)[0] or _children():
+            for orphan in _children():
+                os.kill(orphan, signal.SIGKILL)
+                os.waitpid(orphan, 0)
+
+
+def _watch(seconds: float, command: list[str]) -> dict[str, object]:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    woken, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # an agent's `pkill python` must not free it from its limit
+        signal.signal(number, lambda *_: None)
+    started = time.monotonic()
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    except OSError as error:
+        return {"error": f"cannot run {command[0]}: {error.strerror}"}
+    while (status := child.poll()) is None and (left := started + seconds - time.monotonic()) > 0:
+        ready = select.select([0, woken], [], [], left)[0]
+        if 0 in ready:
+            break
+        if ready:
+            os.read(woken, 4096)
+    took = round(time.monotonic() - started, 3)
+    _end_all(child)
+    return {"exit_code": status if status is None or status >= 0 else 128 - status, "seconds": took}
+
+
+if __name__ == "__main__":
+    report = _watch(float(sys.argv[1]), sys.argv[2:])
+    with contextlib.suppress(OSError):
+        os.write(0, json.dumps(report).encode())
