@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.studies import Lab
 from tests.support import Upstream, start_proxy
 
 settings.register_profile(
@@ -38,3 +39,8 @@ def upstream(stack):
 def proxied(stack, upstream, out):
     """Starts a proxy in front of `upstream`, with any settings."""
     return lambda **settings: stack.enter_context(start_proxy(**{"upstream": upstream.url, "out": out} | settings))
+
+
+@pytest.fixture
+def lab(tmp_path, upstream):
+    return Lab(tmp_path, upstream)

@@ -1,0 +1,2 @@
+def savings(cents, percent):
+    return f"You saved {cents * percent} cents"
