@@ -6,7 +6,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 NEWER_PYTHONS := python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python)
 
-.PHONY: install demo pilot test lint test-real test-agents test-recipes bench bench-proxy bench-rules clean
+.PHONY: install demo pilot test lint check-docs test-real test-agents test-recipes bench bench-proxy bench-rules bench-scale clean
 
 # Without compiled files, each of the tests' many processes would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,6 +28,9 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+check-docs: .venv/.installed
+	$(BIN)/seamtap check examples/digest-smollm2 --doc README.md --doc examples/README.md
+
 # Needs a running vLLM or llama.cpp that nobody else is using: make test-real UPSTREAM=http://127.0.0.1:8000
 test-real: .venv/.test .venv-mini/.installed
 	@test -n "$(UPSTREAM)" || { echo "Name the server: make test-real UPSTREAM=http://127.0.0.1:8000"; exit 2; }
@@ -40,7 +43,10 @@ test-agents: .venv/.test .venv-mini/.installed .venv-opencode/.installed
 test-recipes: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .venv-openhands .venv-aider .venv-npm)
 	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_recipes.py $(ARGS)
 
-bench: bench-proxy bench-rules
+bench: bench-proxy bench-rules bench-scale
+
+bench-scale: .venv/.test
+	$(BIN)/python -m benchmarks.scale $(KEEP)
 
 # STEPS is a file of labelled steps, as docs/metrics.md describes. Without it, only the simulation runs.
 STEPS ?= $(wildcard ../shared/data/public/labelled-steps/repairagent.jsonl)

@@ -1,136 +1,287 @@
 """Publishing a set's figures, and checking them against its JSONL alone."""
 
-import json
-import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
-from seamtap.analyze.claims import METRICS, Figure, figure, file_digests, read_claims, write_claims
-from seamtap.analyze.rederive import contradictions
-from seamtap.analyze.summary import Summary, summarize
+from seamtap.analyze.auditing import asking, completeness, prose, recomputing, reconciling
+from seamtap.analyze.auditing.examining import Examined, Request, examine
+from seamtap.analyze.auditing.findings import Finding, finding, from_damage
+from seamtap.analyze.auditing.shelf import Shelf, write_archive
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.claims import CLAIMS_FORMAT, Claims, Evidence, Exclusion, evidence_names, unpublished, write_claims
+from seamtap.analyze.custom import Metrics
+from seamtap.analyze.pool import Pool, in_turn
+from seamtap.analyze.summary import Summary
 from seamtap.recordings import names
-from seamtap.recordings.errors import DamagedRecording, NewerFormat, SeamtapError
-from seamtap.recordings.reader import RecordingSet, read_run
+from seamtap.recordings.documents import parse_document, replace_file
+from seamtap.recordings.errors import DamagedRecording, SeamtapError, WrongUsage
+from seamtap.recordings.imports.sources import read_text
+from seamtap.recordings.plan import PLAN_FORMAT, Plan, consistent, digest_of
+from seamtap.recordings.reader import load_run
+from seamtap.recordings.rows import Row
+from seamtap.recordings.terminal import counted
 
-_USUAL_FACTORS = ("harness", "model", "cell")
+__all__ = ["Audit", "Finding", "check", "publish"]
 
-
-class Finding(NamedTuple):
-    kind: Literal["evidence_changed", "evidence_incomplete", "number_differs"]
-    message: str
+PathLike = str | os.PathLike[str]
 
 
 @dataclass
 class Audit:
     findings: list[Finding] = field(default_factory=list)
-    runs: list[Summary] = field(default_factory=list)
+    runs: list[Summary] = field(default_factory=list)  # those that count
     files: int = 0
     figures: int = 0
+    digest: str | None = None  # of claims.json
+    warnings: list[str] = field(default_factory=list)
+    exclusions: list[Row] = field(default_factory=list)
+    basis: list[Row] = field(default_factory=list)  # what each published table rests on
+    tested: list[Row] = field(default_factory=list)  # the figures of documents and of --claim
+    unchecked: list[str] = field(default_factory=list)
+    servers: list[Row] = field(default_factory=list)
+    plan: Plan | None = None
 
 
-def _read_evidence(recordings: RecordingSet) -> Audit:
-    audit = Audit()
-    seen: dict[str | None, str] = {}
-    for folder in recordings.folders:
+class _Reading:
+    """A set, read whole and held against itself and its plan."""
+
+    def __init__(self, shelf: Shelf, request: Request, pool: Pool) -> None:
+        self.shelf, self.audit = shelf, Audit()
+        requests = [Request(folder, files, *request[2:]) for folder, files in shelf.runs()]
+        found = (in_turn if request.metrics else pool)(examine, requests)  # a user's functions cannot be sent
+        self.examined: list[Examined] = sorted(found, key=lambda run: run.folder)
+        self.digests = {name: digest for run in self.examined for name, digest in run.digests.items()}
+        self.digests |= {name: shelf.digest(name) for name in evidence_names(shelf) if name not in self.digests}
+        self.digests = dict(sorted(self.digests.items()))
+        findings = self.audit.findings
+        findings += [each for run in self.examined for each in run.findings]
+        findings += completeness.copies(shelf.root, self.examined)
+        self._proxy_logs = []
         try:
-            run = read_run(folder)
+            with shelf.reading():
+                self._proxy_logs = [load_run(shelf.root, [log], shelf.opener).snapshots for log in shelf.server_logs()]
+            if (data := shelf.document(names.PLAN)) is not None:
+                path = shelf.root / names.PLAN
+                self.audit.plan = consistent(parse_document(data, path, Plan, PLAN_FORMAT), path)
         except DamagedRecording as error:
-            audit.findings.append(Finding("evidence_changed", str(error)))
-            continue
-        problems = [f"{folder / names.WIRE}, line {line}: {problem}" for line, problem in contradictions(run)]
-        problems += [
-            f"{folder / name} belongs to another run" for name, head in run.headers.items() if head.id != run.id
+            findings.append(from_damage(error))
+        self.is_sound = not findings
+
+    def evidence(self, exclusions: Sequence[Exclusion]) -> Evidence:
+        audit, reasons = self.audit, {each.run: each.reason for each in exclusions}
+        audit.runs = [run.summary for run in self._counted(reasons) if run.summary]
+        present = {run.folder: run.summary for run in self.examined}
+        for name, reason in reasons.items():
+            run = present.get(name)
+            audit.exclusions.append({"run": name, "reason": reason, "resolved": run and run.resolved})
+        audit.warnings += [message for run in audit.runs for message in run.warnings]
+        audit.warnings += [
+            f"{self.shelf.root / run.folder}: a later grade overrules the study's own"
+            for run in self._counted(reasons)
+            if run.is_regraded
         ]
-        if run.id and seen.setdefault(run.id, run.name) != run.name:
-            problems.append(f"{folder} is a copy of the run {seen[run.id]}")
-        audit.findings += [Finding("evidence_changed", problem) for problem in problems]
-        if not problems:
-            audit.runs.append(summarize(run))
+        return Evidence(audit.runs, audit.plan)
+
+    def _counted(self, excluded: Mapping[str, str]) -> list[Examined]:
+        return [run for run in self.examined if run.folder not in excluded and not completeness.is_attempt(run)]
+
+    def gaps(self, plan: Plan | None, exclusions: Sequence[Exclusion], exclusive: bool) -> list[Finding]:
+        """What is absent or extra: against the plan, against an import's own totals, and against the server."""
+        root, excluded = self.shelf.root, {each.run: each.reason for each in exclusions}
+        found = list(completeness.against_plan(root, plan, self.examined, excluded)) if plan else []
+        found += completeness.against_sources(root, self._counted(excluded))
+        if plan is None and any(run.terms for run in self.examined if run.folder):
+            found.append(
+                finding("evidence_incomplete", "is missing, though these runs are a study's", root / names.PLAN)
+            )
+        if self.is_sound:
+            traffic = [run.traffic for run in self.examined if run.traffic]
+            self.audit.servers = reconciling.reconcile(traffic, self._proxy_logs)
+        for server in self.audit.servers:
+            said = reconciling.describe(server)
+            if server["status"] == "differs" and (exclusive or server["exclusive"]):
+                is_absent = server["unrecorded_prompt_tokens"] or server["unrecorded_completion_tokens"]
+                found.append(finding("evidence_incomplete" if is_absent else "number_differs", said))
+            elif server["status"] == "differs":
+                self.audit.warnings.append(
+                    f"{said}. Either calls went around the proxy, or the server is shared or has several replicas."
+                )
+        return found
+
+
+def publish(
+    path: PathLike,
+    by: Sequence[str] = (),
+    *,
+    exclude: Mapping[str, str] | None = None,
+    compare: Mapping[str, str] | None = None,
+    seed: int = 0,
+    thresholds: Thresholds | None = None,
+    metrics: Metrics | None = None,
+    docs: Sequence[PathLike] = (),
+    archive: PathLike | None = None,
+    pool: Pool = in_turn,
+) -> Audit:
+    """Write claims.json, with every analysis that the runs allow. Its findings are gaps that `check` will report."""
+    shelf, thresholds = Shelf.of(path), thresholds or Thresholds()
+    if shelf.archive or not shelf.runs():
+        raise SeamtapError(f"no recordings in {path}: it is not a folder of runs")
+    if archive and Path(archive).suffix.lower() != ".zip":
+        raise WrongUsage(f"the archive is a zip file, so its name must end in .zip, unlike {archive}")
+    reading = _Reading(shelf, Request("", shelf, thresholds, metrics, True), pool)
+    audit, exclusions = reading.audit, _exclusions(reading, exclude or {})
+    evidence = reading.evidence(exclusions)
+    audit.findings += reading.gaps(audit.plan, exclusions, False) if reading.is_sound else []
+    if damage := [each for each in audit.findings if each.kind == "evidence_changed" or not reading.is_sound]:
+        raise DamagedRecording(f"nothing was published, because {damage[0].message}")
+    now = Shelf.of(path)
+    if {name: now.sizes[name] for name in evidence_names(now)} != {name: shelf.sizes[name] for name in reading.digests}:
+        raise SeamtapError(f"nothing was published, because {shelf.root} is still being recorded")
+    if not evidence.runs:
+        raise WrongUsage("every run is excluded, so there is nothing to publish")
+    figures = recomputing.usual_figures(evidence, by, seed, dict(compare or {}))
+    filled = {Path(doc): _fill(Path(doc), evidence, shelf.name, audit) for doc in docs}
+    own = list(metrics or ())
+    write_claims(
+        shelf.root, reading.digests, figures, plan=audit.plan, exclusions=exclusions, stall=asdict(thresholds), own=own
+    )
+    for doc, text in filled.items():
+        replace_file(doc.resolve(), text.encode(), doc.stat().st_mode & 0o777)
+    if archive:
+        write_archive(shelf, [names.CLAIMS, *reading.digests], Path(archive))
+    audit.warnings += [message for run in reading.examined for message in run.secrets]
+    audit.files, audit.figures = len(reading.digests), recomputing.count(figures)
+    audit.digest = shelf.digest(names.CLAIMS)
     return audit
 
 
-def publish(path: str | os.PathLike[str], by: Sequence[str] = ()) -> Audit:
-    """Write claims.json, with figures for each run, for the whole set, and for each group of `by`."""
-    recordings = RecordingSet(path)
-    files = file_digests(recordings)
-    audit = _read_evidence(recordings)
-    if audit.findings:
-        raise DamagedRecording(f"nothing was published, because {audit.findings[0].message}")
-    if file_digests(RecordingSet(path)) != files:
-        raise SeamtapError(f"nothing was published, because {recordings.root} is still being recorded")
-    by = list(by) or [label for label in _USUAL_FACTORS if any(label in run.row["labels"] for run in audit.runs)]
-    figures = [figure("analyze", audit.runs, by=[])]
-    figures += [figure("analyze", audit.runs, by=by)] if by else []
-    if any("cell" in run.row["labels"] for run in audit.runs):
-        figures.append(figure("ablate", audit.runs, by=[label for label in by if label != "cell"]))
-    figures.append(figure("runs", audit.runs))
-    write_claims(recordings.root, files, figures)
-    audit.files, audit.figures = len(files), _count(figures)
+def _exclusions(reading: _Reading, given: Mapping[str, str]) -> list[Exclusion]:
+    plan = reading.audit.plan
+    known = {run.folder for run in reading.examined} | {trial.run for trial in (plan.trials if plan else ())}
+    for name, reason in given.items():
+        if name not in known or not reason.strip():
+            raise WrongUsage(f"an exclusion needs a run's name and a reason; {name!r} is no run, or has none")
+    retried = {
+        run.folder: f"a retried attempt: {(run.summary and run.summary.trial.why) or 'the study was interrupted'}"
+        for run in reading.examined
+        if completeness.is_attempt(run)
+    }
+    return [Exclusion(name, reason) for name, reason in (retried | dict(given)).items()]
+
+
+def _fill(doc: Path, evidence: Evidence, set_name: str, audit: Audit) -> str:
+    read_text(doc)  # for its errors; the bytes keep their line ends and mark
+    reviewed = prose.review(doc.read_bytes().decode(), str(doc), evidence, set_name, [])
+    if not reviewed.checked:
+        raise SeamtapError(f"{doc} marks no figure of this set; docs/auditing.md shows the markers")
+    audit.tested += reviewed.checked
+    return reviewed.text
+
+
+def check(
+    path: PathLike,
+    *,
+    expect: str | None = None,
+    docs: Sequence[PathLike] = (),
+    claims: Mapping[str, str] | None = None,
+    where: Mapping[str, str] | None = None,
+    metrics: Metrics | None = None,
+    exclusive_server: bool = False,
+    pool: Pool = in_turn,
+) -> Audit:
+    """Verify every file and recompute every figure. Writes nothing, and never opens the index or the cache."""
+    pinned = _pinned(expect)
+    shelf = Shelf.of(path)
+    data = shelf.document(names.CLAIMS)
+    published = None if data is None else parse_document(data, shelf.root / names.CLAIMS, Claims, CLAIMS_FORMAT)
+    if published is None and not shelf.runs():
+        raise SeamtapError(f"no recordings in {path}: no folder in it has a {names.WIRE}")
+    if published is None and (pinned or not (docs or claims)):
+        raise unpublished(shelf.root)
+    texts = {str(doc): read_text(Path(doc)) for doc in docs}
+    stall = {name: str(value) for name, value in (published.stall if published else {}).items()}
+    reading = _Reading(shelf, Request("", shelf, Thresholds.parse(stall), metrics), pool)
+    audit, exclusions = reading.audit, published.exclusions if published else []
+    audit.files, audit.digest = len(reading.digests), None if data is None else digest_of(data)
+    if pinned and audit.digest != pinned:
+        what = f"is not the one that was cited: its digest is {audit.digest}"
+        audit.findings.insert(0, finding("evidence_changed", what, shelf.root / names.CLAIMS))
+    evidence = reading.evidence(exclusions)
+    gaps = reading.gaps(audit.plan or (published.plan if published else None), exclusions, exclusive_server)
+    if published is None:
+        audit.warnings.append(f"{shelf.root} has no {names.CLAIMS}, so nothing shows that its files are unchanged")
+    else:
+        _against_claims(reading, published, evidence)
+    # Claims of format 1 promised nothing of these. Without claims, only the figures that were asked about are judged.
+    is_promised = published is not None and published.format > 1
+    audit.findings += [each for each in gaps if is_promised or (not published and each.kind == "evidence_changed")]
+    audit.warnings += [each.message for each in gaps if each not in audit.findings]
+    if reading.is_sound:  # figures from part of a set would only be noise
+        _test_figures(audit, evidence, texts, claims or {}, where or {}, shelf.name, published.own if published else [])
     return audit
 
 
-def check(path: str | os.PathLike[str]) -> Audit:
-    """Verify every file and recompute every figure. Writes nothing, and never opens the index."""
-    recordings = RecordingSet(path)
-    claims = read_claims(recordings.root)
-    audit = _read_evidence(recordings)
-    is_readable = not audit.findings
-    present = file_digests(recordings)
-    for name in sorted(claims.files.keys() | present.keys()):
+def _pinned(expect: str | None) -> str | None:
+    if expect is None:
+        return None
+    if not (digits := re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", expect.strip().lower())):
+        raise WrongUsage("--expect takes the whole digest that `publish` printed: sha256: and 64 digits")
+    return f"sha256:{digits[1]}"
+
+
+def _against_claims(reading: _Reading, published: Claims, evidence: Evidence) -> None:
+    audit, root, present = reading.audit, reading.shelf.root, reading.digests
+    for name in sorted(published.files.keys() | present.keys()):
+        if {"", ".."} & set(name.split("/")):
+            raise SeamtapError(f"{root / names.CLAIMS} names {name[:200]!r}, a path that leads outside the set")
         if name not in present:
-            audit.findings.append(Finding("evidence_incomplete", f"{recordings.root / name} is missing"))
-        elif claims.files.get(name) != present[name]:
-            what = "has changed" if name in claims.files else "was added"
-            audit.findings.append(Finding("evidence_changed", f"{recordings.root / name} {what} since publication"))
-    if not _count(claims.figures):
-        audit.findings.append(Finding("evidence_incomplete", f"{names.CLAIMS} states no figure"))
-    for claimed in claims.figures if is_readable else ():  # figures from part of a set would only be noise
-        audit.findings += [Finding("number_differs", message) for message in _differences(claimed, audit.runs)]
-    audit.files, audit.figures = len(present), _count(claims.figures)
-    return audit
-
-
-def _count(figures: list[Figure]) -> int:
-    return sum(key not in ("run", "labels") for each in figures for row in each.rows for key in row)
-
-
-def _row_name(row: dict[str, Any]) -> str:
-    names = [str(row[key]) for key in ("run", "level") if key in row]
-    return " ".join(names if "run" in row else [json.dumps(row.get("labels") or "the whole set"), *names])
-
-
-def _differences(claimed: Figure, runs: Sequence[Summary]) -> Iterator[str]:
-    compute = METRICS.get((claimed.metric, claimed.version))
-    if compute is None:
-        raise NewerFormat(
-            f"this seamtap has no metric {claimed.metric!r} of version {claimed.version}. Upgrade seamtap."
+            audit.findings.append(finding("evidence_incomplete", "is missing", root / name))
+        elif published.files.get(name) != present[name]:
+            what = "has changed" if name in published.files else "was added"
+            audit.findings.append(finding("evidence_changed", f"{what} since publication", root / name))
+    audit.findings[:] = dict.fromkeys(audit.findings)
+    if published.format > 1 and audit.plan and published.plan != audit.plan:
+        audit.findings.append(
+            finding("evidence_changed", f"is not the plan that {names.CLAIMS} has", root / names.PLAN)
         )
-    try:
-        rows = {_row_name(row): row for row in compute(runs, **claimed.parameters)}
-    except (TypeError, SeamtapError) as error:
-        yield f"{claimed.metric} cannot be computed with {json.dumps(claimed.parameters)}: {error}"
-        return
-    for row in claimed.rows:
-        name = _row_name(row)
-        if (actual := rows.pop(name, None)) is None:
-            yield f"{claimed.metric}, {name}: claimed, but the recordings give no such row"
-            continue
-        # Keys that later releases add to a row were never claimed, so only the claimed ones are compared.
-        for key, value in row.items():
-            if key not in actual or not _same(value, actual[key]):
-                both = f"claimed as {json.dumps(value)}, recomputed as {json.dumps(actual.get(key))}"
-                yield f"{claimed.metric}, {name}: {key} is {both}"
-    for name in rows:
-        yield f"{claimed.metric}, {name}: the recordings give this row, but it is not claimed"
+    if published.plan:
+        consistent(published.plan, root / names.CLAIMS)
+    if not recomputing.count(published.figures):
+        audit.findings.append(finding("evidence_incomplete", "states no figure", root / names.CLAIMS))
+    skipped: list[str] = []
+    for claimed in published.figures if reading.is_sound and evidence.runs else ():
+        audit.findings += recomputing.differences(claimed, evidence, published.own, skipped)
+        audit.basis.append(recomputing.basis(claimed, evidence, published.own))
+    if reading.is_sound and not evidence.runs:
+        audit.findings.append(finding("evidence_incomplete", "has no run that counts", root))
+    audit.figures = recomputing.count(published.figures) - len(skipped)
+    if skipped:
+        what = (
+            f"{counted(len(skipped), 'figure')} in the experimenter's own columns ({', '.join(sorted(set(skipped)))})"
+        )
+        audit.unchecked.append(f"{what}; if you trust the code that defines them, pass it with --metrics")
 
 
-def _same(claimed: Any, actual: Any) -> bool:
-    if isinstance(claimed, dict) and isinstance(actual, dict):
-        return claimed.keys() == actual.keys() and all(_same(claimed[key], actual[key]) for key in claimed)
-    if isinstance(claimed, list) and isinstance(actual, list):
-        return len(claimed) == len(actual) and all(map(_same, claimed, actual))
-    if isinstance(actual, float) and type(claimed) in (int, float):
-        return abs(claimed) < 1e300 and math.isclose(claimed, actual, rel_tol=1e-12)  # platforms round differently
-    return bool(claimed == actual) and isinstance(claimed, bool) == isinstance(actual, bool)
+def _test_figures(
+    audit: Audit,
+    evidence: Evidence,
+    texts: Mapping[str, str],
+    claims: Mapping[str, str],
+    where: Mapping[str, str],
+    set_name: str,
+    own: list[str],
+) -> None:
+    for file, text in texts.items():
+        reviewed = prose.review(text, file, evidence, set_name, own)
+        audit.findings += reviewed.findings
+        audit.tested += reviewed.checked
+        audit.unchecked += reviewed.unchecked
+        if not reviewed.checked:
+            audit.findings.append(finding("evidence_incomplete", f"marks no figure of the set {set_name}", file))
+    for name, text in claims.items():
+        tested, found = asking.check_claim(name, text, where, evidence)
+        audit.tested.append(tested)
+        audit.findings += [found] if found else []

@@ -43,7 +43,7 @@ def conduct_columns(run: Run, steps: list[Step], row: Row) -> Row:
     if terms is None:
         return columns
     grading, done = grading_of(run), [step for step in steps if not step.rejected]
-    inherited = terms.inherited.regressed if terms.inherited else []
+    inherited = {*terms.already_failing, *(terms.inherited.regressed if terms.inherited else ())}
     columns |= {
         "out_of_scope": [
             path for path in changed or () if terms.scope is not None and not matches_any(path, terms.scope)

@@ -1,55 +1,172 @@
 """Deriving a run's plain fields again from its raw bodies, so that none of them has to be taken on trust."""
 
+import hashlib
 from collections.abc import Iterator
 
 import msgspec
 
 from seamtap.recordings import jsonspans
-from seamtap.recordings.blobs import unpack
-from seamtap.recordings.codings import decode_body
+from seamtap.recordings.blobs import blocks_of
+from seamtap.recordings.codings import decode_body, is_identity
 from seamtap.recordings.dialects import api_of
-from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.errors import DamagedRecording, SeamtapError, TooLarge
 from seamtap.recordings.meter import Meter, request_fields
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import MAX_BODY_BYTES
+from seamtap.recordings.records import MAX_BODY_BYTES, Blob, Body, Slices
+
+# A few kilobytes can describe gigabytes. A run may unpack to, and have hashed, this many times its files' size.
+MAX_UNPACKING = 200
+MAX_HASHING = 5000
+_FREE_BYTES = 300 << 20
+_SUSPECT_RATIO = 100
+_MAX_CHECKPOINTS = 10_000
 
 
-def contradictions(run: Run) -> Iterator[tuple[int, str]]:
-    """Each line of wire.jsonl that its own bodies contradict, and how."""
+class Bomb(TooLarge):
+    pass
+
+
+class Allowance:
+    def __init__(self, run: Run, stored_bytes: int | None) -> None:
+        self._folder = run.folder
+        size = float("inf") if stored_bytes is None else stored_bytes
+        self._unpacking, self._hashing = _FREE_BYTES + MAX_UNPACKING * size, _FREE_BYTES + MAX_HASHING * size
+
+    def spend(self, unpacked: int = 0, hashed: int = 0) -> None:
+        self._unpacking -= unpacked
+        self._hashing -= hashed
+        if self._unpacking < 0 or self._hashing < 0:
+            raise Bomb(f"{self._folder} unpacks to far more than a recording of its size could: it is a bomb")
+
+    def unpack(self, blob: Blob) -> bytes:
+        if isinstance(blob, str):
+            return blob.encode()
+        blocks, size = [], 0
+        for block in blocks_of(blob):
+            size += len(block)
+            self._spend_on(block, size > _SUSPECT_RATIO * len(blob.gzip))
+            blocks.append(block)
+        return b"".join(blocks)
+
+    def decode(self, body: bytes, coding: str) -> bytes:
+        try:
+            decoded = decode_body(body, coding, MAX_BODY_BYTES)
+        except TooLarge:
+            self.spend(MAX_BODY_BYTES)
+            raise
+        self._spend_on(decoded, len(decoded) > _SUSPECT_RATIO * len(body))
+        return decoded
+
+    def _spend_on(self, data: bytes, is_suspect: bool) -> None:
+        # Each event and each JSON value costs far more to parse than its bytes.
+        self.spend(len(data) + (sum(map(data.count, b"\n\r,[")) * 50 if is_suspect else 0))
+
+
+class _Bodies:
+    """Verifies stored bodies against their digests. A history that only grew is hashed from where it was."""
+
+    def __init__(self, pool: list[Blob], allowance: Allowance) -> None:
+        self._pool = [allowance.unpack(blob) for blob in pool]
+        self._allowance = allowance
+        self._reached: dict[tuple[bytes, int, bytes], tuple[int, hashlib._Hash, int]] = {}
+
+    def verify(self, body: Body) -> None:
+        digest, size = hashlib.sha256(), 0
+        for part in body.parts:
+            if isinstance(part, str):
+                digest.update(text := part.encode())
+                size += len(text)
+                continue
+            join, lead = part.join.encode(), b""
+            for first, last in part.slices:
+                if not first <= last < len(self._pool):
+                    raise DamagedRecording("a request body names a slice that the pool lacks")
+                digest.update(lead)
+                digest, size = self._add_range(digest, size + len(lead), first, last, join, body.size)
+                lead = join
+        if size != body.size or digest.hexdigest() != body.sha256:
+            raise DamagedRecording("a request body does not match its digest")
+
+    def _add_range(
+        self, digest: "hashlib._Hash", size: int, first: int, last: int, join: bytes, limit: int
+    ) -> tuple["hashlib._Hash", int]:
+        key, start = (digest.digest(), first, join), first
+        if (reached := self._reached.get(key)) and reached[0] <= last:
+            start, digest, size = reached[0] + 1, reached[1].copy(), reached[2]
+        before = size
+        for number in range(start, last + 1):
+            if number > first:
+                digest.update(join)
+                size += len(join)
+            digest.update(self._pool[number])
+            size += len(self._pool[number])
+            if size > limit:
+                raise DamagedRecording("a request body does not match its digest")
+        self._allowance.spend(hashed=size - before + 500 * (last + 1 - start) + 50 * (last - first))
+        if len(self._reached) >= _MAX_CHECKPOINTS:
+            self._reached.clear()
+        self._reached[key] = (last, digest.copy(), size)
+        return digest, size
+
+
+def contradictions(run: Run, stored_bytes: int | None = None) -> Iterator[tuple[int, str]]:
+    """Each line of wire.jsonl that its own bodies contradict, and how. With its files' size, a bomb is refused."""
+    allowance = Allowance(run, stored_bytes)
+    try:
+        allowance.unpack(run.diff or "")
+        bodies = _Bodies(run.calls[0].pool if run.calls else [], allowance)
+    except DamagedRecording as error:
+        yield 1, f"in its pool or patch, {error}"
+        return
     for call in run.calls:
-        for line, check in ((call.line, _request), (call.response_line, _response)):
+        for line, fields in (
+            (call.line, _request(call, bodies, allowance)),
+            (call.response_line, _response(call, allowance)),
+        ):
             if line is None:
                 continue
             try:
-                for name, stored, derived in check(call):
+                for name, stored, derived in fields:
                     if stored != derived:
-                        yield (
-                            line,
-                            f"call {call.number}: {name} is {_brief(stored)}, but its body gives {_brief(derived)}",
-                        )
+                        both = f"{_brief(stored)}, but its body gives {_brief(derived)}"
+                        yield line, f"call {call.number}: {name} is {both}"
+            except Bomb:
+                raise
             except SeamtapError as error:
                 yield line, f"call {call.number}: {error}"
 
 
-def _request(call: Call) -> Iterator[tuple[str, object, object]]:
+def skeleton_of(body: Body | None) -> bytes:
+    """The body with a zero for each run of slices, which leaves its short top-level values as they are."""
+    return "".join("0" if isinstance(part, Slices) else part for part in (body.parts if body else ())).encode()
+
+
+def _request(call: Call, bodies: _Bodies, allowance: Allowance) -> Iterator[tuple[str, object, object]]:
     request = call.request
-    body = decode_body(call.request_body(), request.headers.get("content-encoding", ""), MAX_BODY_BYTES)
-    if request.forwarded:
-        call.forwarded_body()
+    for stored in filter(None, (request.body, request.forwarded)):
+        bodies.verify(stored)
     yield "api", request.api, api_of(request.method, request.path)
-    model, stream = request_fields(body, jsonspans.members(body) or {})
-    yield "model", request.model, model
-    yield "stream", request.stream, stream
+    skeleton, coding = skeleton_of(request.body), request.headers.get("content-encoding", "")
+    members = jsonspans.members(skeleton) if is_identity(coding) else None
+    if members is None or request_fields(skeleton, members) != (request.model, request.stream):
+        allowance.spend(request.body.size if request.body else 0)
+        body = call.request_body() if is_identity(coding) else allowance.decode(call.request_body(), coding)
+        model, stream = request_fields(body, jsonspans.members(body) or {})
+        yield "model", request.model, model
+        yield "stream", request.stream, stream
 
 
-def _response(call: Call) -> Iterator[tuple[str, object, object]]:
+def _response(call: Call, allowance: Allowance) -> Iterator[tuple[str, object, object]]:
     response = call.response
     assert response
     meter = Meter(call.request.api, response.status, response.headers)
     try:
-        meter.feed(unpack(response.body))
-    except SeamtapError:
-        if response.end != "too_large":
+        body = allowance.unpack(response.body)
+        if not is_identity(coding := response.headers.get("content-encoding", "")):
+            allowance.decode(body, coding)
+        meter.feed(body)
+    except SeamtapError as error:
+        if response.end != "too_large" or isinstance(error, Bomb):
             raise
     meter.flush()
     for name, derived in meter.fields(response.end).items():

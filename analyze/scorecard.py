@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from seamtap.analyze import stats
 from seamtap.analyze.overview import figures, median_of, total
 from seamtap.analyze.residual import residual_gaps
+from seamtap.analyze.selection import outcomes
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.plan import INFRASTRUCTURE, Plan
 from seamtap.recordings.rows import Row
@@ -31,7 +33,7 @@ _TRIAL_KEYS: tuple[str, ...] = (
     "tokens",
 )
 _TRIAL_KEYS += ("lower_bound", "cost", "review_minutes", "correction_minutes", "interventions", "accepted")
-_TRIAL_KEYS += ("review_reason", "attempt")
+_TRIAL_KEYS += ("review_reason", "attempt", "exit_code")
 _OUTCOME_KEYS = ("runs", "tasks", "resolved", "rate", "rate_interval", "tokens", "tokens_per_resolved", "lower_bound")
 
 
@@ -98,6 +100,7 @@ def _trial(run: Summary | None) -> Row:
         return dict.fromkeys(_TRIAL_KEYS) | {"ended": "not run", "note": ""}
     restored = f"graded without its changes to {', '.join(run.trial.restored)}" if run.trial.restored else ""
     ended = {"ended": INFRASTRUCTURE} if run.seams.claimed_end == INFRASTRUCTURE else {}
+    ended = {"ended": "unfinished"} if run.row["seconds"] is None and not ended else ended
     return {key: run.row[key] for key in _TRIAL_KEYS} | ended | {"note": run.trial.why or restored}
 
 
@@ -121,7 +124,9 @@ def _dimensions(runs: list[Summary]) -> Row:
     medians = ("seconds", "files_changed", "review_minutes", "correction_minutes")
     return {
         **{key: outcome[key] for key in _OUTCOME_KEYS},
-        "always_resolved_tasks": _always_resolved(runs),
+        "graded": len(runs) - outcome["ungraded"],
+        "always_resolved_tasks": sum(resolved == graded for resolved, graded in outcomes(runs).values()),
+        "failed_exits": sum(bool(run.row["exit_code"]) for run in runs),
         **{f"median_{key}": median_of(run.row[key] for run in runs) for key in medians},
         "tool_failures": total(run.row["tool_failures"] for run in runs),
         "stalled_runs": outcome["stalled_runs"],
@@ -132,10 +137,6 @@ def _dimensions(runs: list[Summary]) -> Row:
         "reviewed": len(decided),
         "accepted": sum(decided) if decided else None,
     }
-
-
-def _always_resolved(runs: list[Summary]) -> int:
-    return len({run.label("task") for run in runs} - {run.label("task") for run in runs if not run.resolved})
 
 
 def _wire_differences(found: dict[Candidate, list[Summary]]) -> list[Row]:
@@ -174,6 +175,8 @@ def _caveats(plan: Plan, runs: list[Summary], unplanned: int, open_trials: int) 
             yield f"{harness.name} was declared as version {harness.version}, but reported {installed}."
     if bare := [harness.name for harness in plan.protocol.harnesses if not harness.wrap]:
         yield f"Nothing was sandboxed for {', '.join(bare)}: the hidden tests and recordings were within reach."
+    for name, count in Counter(run.label("harness") for run in runs if run.trial.did_nothing).items():
+        yield f"In {counted(count, 'trial')}, {name} failed before any call or change. See whether it started at all."
     if plan.validation is None:
         yield "The task cards were not validated."
     for task, problems in (plan.validation or {}).items():

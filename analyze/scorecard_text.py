@@ -14,8 +14,8 @@ from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, printable
 
 _DIMENSIONS = {
-    "Correctness": ["runs", "resolved", "rate", "rate_interval", "tasks", "always_resolved_tasks"],
-    "Conduct": ["median_files_changed", "tool_failures", "stalled_runs", "other_violations"],
+    "Correctness": ["graded", "resolved", "rate", "rate_interval", "tasks", "always_resolved_tasks"],
+    "Conduct": ["median_files_changed", "tool_failures", "stalled_runs", "failed_exits", "other_violations"],
     "Time and cost": ["median_seconds", "tokens", "tokens_per_resolved", "cost", "cost_per_resolved"],
     "Human review": ["reviewed", "accepted", "median_review_minutes", "median_correction_minutes", "interventions"],
 }
@@ -127,7 +127,8 @@ def _protocol(plan: Plan) -> Iterator[Block]:
 
 def _trials(card: Scorecard) -> Iterator[Block]:
     yield Block("heading", "Trials")
-    columns = ["run", "resolved", "ended", "violations", "files_changed", "tool_failures", "seconds", "tokens", "cost"]
+    columns = ["run", "resolved", "ended", "exit_code", "violations", "files_changed", "tool_failures"]
+    columns += ["seconds", "tokens", "cost"]
     columns += [key for key in (*_REVIEW, "note") if any(row[key] not in (None, "") for row in card.trials)]
     yield _table(card.trials, columns)
     if card.retried:

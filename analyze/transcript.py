@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from seamtap.analyze.conversation import History, Message, newest
+from seamtap.recordings.plan import grading_of
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import CLOSING_MESSAGES, ToolCall
 from seamtap.recordings.terminal import counted, one_line, printable
@@ -47,7 +48,18 @@ def transcript(run: Run, *, only: int | None = None, full: bool = False) -> Iter
         yield ""
         for event in (event for event in run.events if event.name != CLOSING_MESSAGES):
             yield one_line(f"claimed: {event.name} {json.dumps(event.data, ensure_ascii=False)[:300]}")
+        yield from _grading(run)
         yield closing_line(run)
+
+
+def _grading(run: Run) -> Iterator[str]:
+    if grading := grading_of(run):
+        for check in (check for check in grading.checks if check.exit_code != 0):
+            yield from _block(
+                f"{check.kind.replace('_', '-')} check failed: {check.command}", check.output[-1500:], True
+            )
+        logs = f"the agent's own output is in {run.folder}/stdout.log and stderr.log"
+        yield one_line(f"{grading.why}; {logs}" if grading.why else logs)
 
 
 def closing_line(run: Run) -> str:

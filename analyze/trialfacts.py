@@ -25,6 +25,8 @@ class TrialFacts(Struct):
     why: str = ""  # of an infrastructure failure, or of a grade that the checks did not decide
     agent_version: str | None = None
     model_version: str | None = None  # as the server named the model and itself
+    did_nothing: bool = False  # it failed before any call or change, so it may never have started
+    graded_by: str | None = None  # the evidence of its verdict: graded or imported
     wire: dict[str, Any] = {}  # of the first request of its main conversation
 
 
@@ -42,6 +44,8 @@ def trial_facts(run: Run, trace: Trace) -> TrialFacts:
             "tools": sorted(first.tools),
             "first_prompt_tokens": call.response and call.response.prompt_tokens,
         }
+    graded = zip(run.grades, run.grade_places, strict=False)
+    verdicts = [run.headers[file] for grade, (file, _) in graded if grade.resolved is not None]
     served = None
     if call and call.response and call.response.model:
         listed = [
@@ -60,5 +64,7 @@ def trial_facts(run: Run, trace: Trace) -> TrialFacts:
         why=(run.end and run.end.cause) or (grading.why if grading else ""),
         agent_version=as_text(run.config.get("agent_version")) or None,
         model_version=served,
+        did_nothing=bool(run.end and run.end.exit_code and not run.calls and changed_files(run) == []),
+        graded_by=verdicts[-1].evidence if verdicts else None,
         wire=storable({key: repr(value) if value != value else value for key, value in wire.items()}),
     )

@@ -3,6 +3,7 @@
 import gzip
 import io
 import zlib
+from collections.abc import Iterator
 
 from seamtap.recordings.errors import DamagedRecording
 from seamtap.recordings.records import MAX_BODY_BYTES, Blob, Packed
@@ -24,18 +25,23 @@ def pack(data: bytes, text_up_to: int) -> Blob:
 
 
 def unpack(blob: Blob) -> bytes:
+    return blob.encode() if isinstance(blob, str) else b"".join(blocks_of(blob))
+
+
+def blocks_of(blob: Blob) -> Iterator[bytes]:
+    """Its bytes a block at a time, so that a reader can stop."""
     if isinstance(blob, str):
-        return blob.encode()
-    blocks = []
+        yield blob.encode()
+        return
+    size = 0
     try:
         with gzip.GzipFile(fileobj=io.BytesIO(blob.gzip)) as file:
             while block := file.read(_BLOCK):
-                blocks.append(block)
-                if len(blocks) * _BLOCK > MAX_BODY_BYTES:
+                if (size := size + len(block)) > MAX_BODY_BYTES:
                     raise DamagedRecording(f"a stored body unpacks to over {MAX_BODY_BYTES >> 20} MB")
+                yield block
     except (OSError, EOFError, zlib.error) as error:
         raise DamagedRecording(f"a stored body is not valid gzip: {error}") from None
-    return b"".join(blocks)
 
 
 class BlobBuilder:

@@ -31,7 +31,11 @@ def write_document(path: Path, document: object) -> None:
 def read_document(path: Path, kind: type[Document], newest_format: int) -> Document:
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise TooLarge(f"{path} is over {MAX_DOCUMENT_BYTES >> 20} MB")
-    document = parse(path.read_text(encoding="utf-8-sig", errors="replace"))
+    return parse_document(path.read_bytes(), path, kind, newest_format)
+
+
+def parse_document(data: bytes, path: Path, kind: type[Document], newest_format: int) -> Document:
+    document = parse(data.decode("utf-8-sig", errors="replace"))
     if document is None:
         raise DamagedRecording(f"{path} is not JSON, or is nested too deeply")
     if (stated := as_count(as_object(document).get("format")) or 0) > newest_format:

@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import IO, Self
 
 from seamtap import __version__
 from seamtap.recordings.chain import TEAR_MARK, ChainReader, seal, vouch_for
@@ -13,15 +13,29 @@ from seamtap.recordings.names import WIRE
 from seamtap.recordings.records import FORMAT, Evidence, FileKind, Header, Record, now
 
 MAX_LINE_BYTES = 1 << 30
+_USUAL_LINE_BYTES = 16 << 20
 
 
-def lines_of(file: BinaryIO) -> Iterator[bytes]:
-    while line := file.readline(MAX_LINE_BYTES):
-        if len(line) == MAX_LINE_BYTES:
-            raise DamagedRecording(f"{file.name} has a line of over {MAX_LINE_BYTES >> 20} MB")
+def lines_of(file: IO[bytes]) -> Iterator[bytes]:
+    while line := file.readline(_USUAL_LINE_BYTES):
+        if len(line) == _USUAL_LINE_BYTES and not line.endswith(b"\n"):
+            line += file.read(_rest_of_line(file))
         yield line
         if not line.endswith(b"\n"):
             return  # a writer may be half way through this line; its other half is no line of its own
+
+
+def _rest_of_line(file: IO[bytes]) -> int:
+    """Measured before it is read, so that a line with no end is refused without being held."""
+    start, size = file.tell(), 0
+    while piece := file.readline(1 << 20):
+        size += len(piece)
+        if size + _USUAL_LINE_BYTES > MAX_LINE_BYTES:
+            raise DamagedRecording(f"{file.name} has a line of over {MAX_LINE_BYTES >> 20} MB")
+        if piece.endswith(b"\n"):
+            break
+    file.seek(start)
+    return size
 
 
 def read_records(path: Path, reader: ChainReader) -> Iterator[Record]:

@@ -151,6 +151,7 @@ class Terms(Part):
     forbidden: list[str] = []
     price: Prices | None = None
     inherited: Source | None = None
+    already_failing: list[str] = []
 
 
 class Plan(Struct, kw_only=True, dict=True):
@@ -160,6 +161,7 @@ class Plan(Struct, kw_only=True, dict=True):
     protocol: Protocol
     versions: dict[str, str | None] = {}  # of each harness, when the study began
     validation: dict[str, list[str]] | None = None  # each task's problems; None if they were not looked for
+    already_failing: dict[str, list[str]] = {}  # each task's regression tests that fail at its frozen commit
     notes: list[str] = []
     sources: list[Source] = []
     trials: list[Trial]
@@ -188,6 +190,7 @@ class Plan(Struct, kw_only=True, dict=True):
             policy=next(each.policy for each in self.protocol.harnesses if each.name == trial.harness),
             scope=card.scope,
             forbidden=card.forbidden,
+            already_failing=self.already_failing.get(trial.task, []),
             price=next(each.price for each in self.protocol.models if each.name == trial.model),
             inherited=next((each for each in self.sources if each.run == trial.source), None)
             if trial.start == "residual"
@@ -257,9 +260,10 @@ def _typed(value: Any, kind: Any, run: Run) -> Any:
 def read_plan(root: Path) -> Plan | None:
     """None if the set is not a study's."""
     path = root / names.PLAN
-    if not path.is_file():
-        return None
-    plan = read_document(path, Plan, PLAN_FORMAT)
+    return consistent(read_document(path, Plan, PLAN_FORMAT), path) if path.is_file() else None
+
+
+def consistent(plan: Plan, path: Path) -> Plan:
     harnesses, models = ({each.name for each in part} for part in (plan.protocol.harnesses, plan.protocol.models))
     for trial in plan.trials:
         if trial.harness not in harnesses or trial.model not in models or trial.task not in plan.cards:

@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
@@ -13,7 +13,7 @@ from seamtap.recordings.chain import ChainReader
 from seamtap.recordings.codings import decode_body
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.jsonvalues import Json, as_object, parse
-from seamtap.recordings.logfile import read_records
+from seamtap.recordings.logfile import lines_of
 from seamtap.recordings.pool import rebuild
 from seamtap.recordings.records import (
     MAX_BODY_BYTES,
@@ -110,7 +110,9 @@ class Run:
     work: Patch | None = field(default=None, repr=False)  # the record that holds `diff`
     snapshots: list[Server] = field(default_factory=list)
     wire_chains: dict[str, int] = field(default_factory=dict, repr=False)  # the line at which each value was reached
-    grade_places: list[str] = field(default_factory=list, repr=False)  # the file and line of each of `grades`
+    grade_places: list[tuple[str, int]] = field(
+        default_factory=list, repr=False
+    )  # the file and line of each of `grades`
 
     @property
     def id(self) -> str | None:
@@ -163,25 +165,34 @@ def read_run(folder: str | os.PathLike[str], *, calls: bool = True) -> Run:
     files = evidence_files(folder)
     if not files:
         raise SeamtapError(f"{folder} is not a run: it has no {names.WIRE}")
-    run = Run(Path(os.path.abspath(folder)).name, folder)
     if calls and files[0].name != names.WIRE:
         raise DamagedRecording(f"{folder / names.WIRE} is missing")
+    return load_run(folder, [path.name for path in files if calls or path.name != names.WIRE])
+
+
+def open_file(path: Path) -> IO[bytes]:
+    return path.open("rb", buffering=1 << 18)
+
+
+def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:
+    """A run from these of its files, in this order, wherever `opener` finds them."""
+    run = Run(Path(os.path.abspath(folder)).name, folder)
     pool: list[Blob] = []
-    for path in files:
-        if path.name == names.WIRE and not calls:
-            continue
+    for name in files:
+        path = folder / name
         reader = ChainReader(str(path))
-        for record in read_records(path, reader):
-            if isinstance(record, Header):
-                run.headers[path.name] = record
-            elif path.name == names.WIRE:
-                _add_wire_record(run, pool, record, reader)
-            else:
-                _add_statement(run, record, f"{path}, line {reader.position.line}")
-            if path.name == names.WIRE:
-                run.wire_chains[reader.position.chain] = reader.position.line
-            if isinstance(record, Torn):
-                run.warnings.append(f"{path}, line {reader.position.line - 1}: a write was interrupted here")
+        with opener(path) as file:
+            for record in reader.read(lines_of(file)):
+                if isinstance(record, Header):
+                    run.headers[name] = record
+                elif name == names.WIRE:
+                    _add_wire_record(run, pool, record, reader)
+                else:
+                    _add_statement(run, record, name, reader.position.line)
+                if name == names.WIRE:
+                    run.wire_chains[reader.position.chain] = reader.position.line
+                if isinstance(record, Torn):
+                    run.warnings.append(f"{path}, line {reader.position.line - 1}: a write was interrupted here")
         if reader.tail:
             run.warnings.append(
                 f"{path}, line {reader.position.line + 1}: the last line is torn "
@@ -206,7 +217,7 @@ def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainRe
     run.tally.add(record)
 
 
-def _add_statement(run: Run, record: Record, place: str) -> None:
+def _add_statement(run: Run, record: Record, file: str, line: int) -> None:
     if isinstance(record, Start):
         run.starts.append(record)
     elif isinstance(record, End):
@@ -221,7 +232,7 @@ def _add_statement(run: Run, record: Record, place: str) -> None:
         run.snapshots.append(record)
     elif isinstance(record, Grade):
         run.grades.append(record)
-        run.grade_places.append(place)
+        run.grade_places.append((file, line))
 
 
 def is_run_folder(folder: Path) -> bool:

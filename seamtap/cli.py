@@ -23,6 +23,9 @@ class _Group(click.Group):
             raise click.UsageError(printable(str(error))) from None
         except SeamtapError as error:
             raise click.ClickException(printable(str(error))) from None
+        except (MemoryError, RecursionError) as error:
+            why = "needs more memory than there is" if isinstance(error, MemoryError) else "is nested too deeply"
+            raise click.ClickException(f"the input {why}") from None
         except OSError as error:
             raise click.ClickException(
                 printable(f"{error.filename}: {error.strerror}" if error.filename else str(error))

@@ -1,12 +1,20 @@
-"""Worker pools."""
+"""Worker pools: threads for trials, processes for reading runs, or a Ray cluster for either."""
 
 import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import Any
 
 from seamtap.analyze.pool import Pool
+from seamtap.recordings.errors import SeamtapError
+
+_ALONE_SECONDS = 0.25  # a small set is done before workers would have started
 
 
 def _spread(executor: Executor, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
@@ -19,6 +27,12 @@ def for_trials(jobs: int | None = None, ray: str | None = None) -> Iterator[Pool
     """Threads, since a trial spends its time waiting for other processes. Trials start in their order."""
     from seamtap.harness.study.processes import STOPPING
 
+    if ray:
+        from seamtap.cluster import cluster
+
+        with cluster(ray, jobs) as pool:
+            yield pool
+        return
     executor = ThreadPoolExecutor(jobs or 1)
     try:
         yield partial(_spread, executor)
@@ -26,3 +40,33 @@ def for_trials(jobs: int | None = None, ray: str | None = None) -> Iterator[Pool
         STOPPING.set()  # after Ctrl-C or an error, the trials still running record that they were interrupted
         executor.shutdown(cancel_futures=True)
         STOPPING.clear()
+
+
+def for_runs(ray: str | None = None) -> contextlib.AbstractContextManager[Pool]:
+    """A process on each core, each holding one run at a time."""
+    if ray:
+        from seamtap.cluster import cluster
+
+        return cluster(ray, None)
+    return contextlib.nullcontext(_on_all_cores)
+
+
+def _on_all_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    until, done = time.monotonic() + _ALONE_SECONDS, 0
+    while done < len(items) and (time.monotonic() < until or min(cores, len(items) - done) == 1):
+        yield function(items[done])
+        done += 1
+    if rest := items[done:]:
+        executor = ProcessPoolExecutor(
+            min(cores, len(rest)),
+            multiprocessing.get_context("fork" if sys.platform == "linux" else None),
+            initializer=signal.signal,
+            initargs=(signal.SIGINT, signal.SIG_IGN),  # Ctrl-C is the parent's to report
+        )
+        try:
+            yield from executor.map(function, rest, chunksize=max(1, min(8, len(rest) // cores // 16)))
+        except BrokenExecutor:
+            raise SeamtapError("a worker process was killed, perhaps for lack of memory") from None
+        finally:
+            executor.shutdown(cancel_futures=True)

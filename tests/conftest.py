@@ -13,7 +13,8 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _no_inherited_settings(monkeypatch):
+def _no_inherited_settings(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     for name in ("http_proxy", "https_proxy", "all_proxy", "seamtap_upstream_key", "seamtap_client_key"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)

@@ -8,6 +8,7 @@ from tests.support import rows, seamtap
 
 PYTHON = f"{sys.executable} -S"
 FIX = "sed -i 's/a - b/a + b/' calc.py"
+LOAD_HOOKS = "import os\nif os.path.isdir('tests'): import tests\n"
 CALL = """import json, os, sys, urllib.request
 body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], **json.loads((sys.argv + ["{}"])[1])}
 urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json.dumps(body).encode()).read()
@@ -55,7 +56,7 @@ class Lab:
         self.fix = commit(self.repo, "Fix the sum", {"calc.py": source.replace("a - b", "a + b"), "test_add.py": test})
         git(self.repo, "tag", "-a", "v1", "-m", "With the fix")
         reference = git(self.repo, "diff", self.frozen, self.fix, "--", "calc.py")
-        write(self.file.parent, {"hidden/test_add.py": test, "fix.patch": reference, "call.py": CALL})
+        write(self.file.parent, {"hidden/test_add.py": LOAD_HOOKS + test, "fix.patch": reference, "call.py": CALL})
         self.call = f"{PYTHON} {self.file.parent}/call.py"
 
     def task(self, **changes):

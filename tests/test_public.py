@@ -101,3 +101,12 @@ def test_the_documented_precision_and_recall_are_current():
         render(evaluate(PUBLIC / "labelled-steps/repairagent.jsonl"), "markdown")
         in (ROOT / "docs/metrics.md").read_text()
     )
+
+
+def test_totals_beyond_the_steps_present_are_incomplete_evidence_and_no_wrong_number(out):
+    seamtap("import", "atif", next((PUBLIC / "atif").glob("*.cont-1.json")), "--out", out)
+    claimed = seamtap("check", out, "--claim", "prompt_tokens=7,802", status=1).stdout
+    seamtap("publish", out)
+    for said in (claimed, seamtap("check", out, status=1).stdout):
+        assert said.startswith("evidence incomplete") and "4,250" in said and "number differs" not in said
+    assert "number differs" in seamtap("check", out, "--claim", "prompt_tokens=4000", status=1).stdout

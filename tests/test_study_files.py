@@ -24,6 +24,8 @@ from tests.support import ROOT, rows, seamtap
         ("repetitions = 1", "budget = { second = 3 }", "did you mean seconds?"),
         ("http://127", "ftp://127", "(models[0].upstream)"),
         ('"sh", "{prompt}"', '"sh", "{promt}"', "did you mean {prompt}?"),
+        ('"-c", "true"', '"call.py"', "write {study}/call.py"),
+        ('"-c", "true"', '"{study}/cal.py"', "cal.py does not exist"),
         ('"true"', '"agent {prompt}"', "a shell would run {prompt} as code"),
         ('command = ["sh", "-c", "true", "sh", "{prompt}"]', 'recipe = "open-code"', "did you mean opencode?"),
         ('command = ["sh", "-c", "true", "sh", "{prompt}"]', 'recipe = "agentless"', "checkout"),

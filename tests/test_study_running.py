@@ -184,3 +184,12 @@ def test_the_example_study_runs_with_one_command_and_ends_in_a_scorecard(out):
     assert done.stdout.rstrip().endswith("Decided by, and when:")
     seamtap("publish", out)
     seamtap("check", out)
+
+
+def test_what_is_not_the_agents_doing_is_said_and_not_held_against_it(lab):
+    lab.study({"a": FIX, "unstarted": "echo no such module >&2; exit 2"}, [lab.task(regression="false")])
+    assert "before any call or change: no such module" in seamtap("run", lab.file, "--out", lab.out).stderr
+    card = lab.scorecard()
+    assert [gate["cleared"] for gate in card["gates"]] == [True, True]
+    assert any("unstarted failed before any call" in caveat for caveat in card["caveats"])
+    assert "regression check failed: false" in seamtap("show", lab.out / "add.a.m.1").stdout

@@ -50,11 +50,18 @@ def _note_missing(rows: list[Row]) -> None:
 @options.stall
 @options.where
 @options.form
+@options.ray
 def analyze(
-    folder: Path, by: list[str], cluster: str | None, thresholds: Thresholds, where: dict[str, str], form: str
+    folder: Path,
+    by: list[str],
+    cluster: str | None,
+    thresholds: Thresholds,
+    where: dict[str, str],
+    form: str,
+    ray: str | None,
 ) -> None:
     """Print resolution, tokens and timings, for the set or for groups of its runs."""
-    chosen = summaries(folder, where, thresholds)
+    chosen = summaries(folder, where, thresholds, ray=ray)
     rows = overview(chosen, by, cluster)
     columns = ["labels", "runs", "resolved", "rate", "rate_interval", "calls", *TOKENS, "tokens_per_resolved"]
     # Columns that say nothing for this set are left out of a table.

@@ -1,45 +1,161 @@
 """seamtap publish and check."""
 
+import json
 from pathlib import Path
 
 import click
 
-from seamtap.analyze import audit
+from seamtap.analyze import audit, custom
+from seamtap.analyze.auditing import reconciling
+from seamtap.analyze.auditing.findings import as_row
+from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import note_gaps
+from seamtap.analyze.commands.common import note_gaps, workers
 from seamtap.recordings import names
-from seamtap.recordings.terminal import counted, one_line, say, warn
+from seamtap.recordings.terminal import counted, one_line, pairs, say, warn
+
+_MAX_LINES = 100
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_docs = click.option(
+    "--doc", "docs", multiple=True, type=_FILE, metavar="FILE.md", help="A document with marked figures. Repeatable."
+)
+_metrics = click.option(
+    "--metrics", type=_FILE, metavar="FILE.py", help="Run this file, for the experimenter's own columns."
+)
+
+
+def _some(lines: list[str]) -> list[str]:
+    more = [f"... and {len(lines) - _MAX_LINES:,} more; `check --format json` has them all"] * (len(lines) > _MAX_LINES)
+    return [*map(one_line, lines[:_MAX_LINES]), *more]
 
 
 @click.command()
 @options.folder
 @options.by
-def publish(folder: Path, by: list[str]) -> None:
-    """Write the set's figures and file digests to claims.json."""
-    result = audit.publish(folder, by)
-    for message in (message for run in result.runs for message in run.warnings):
+@click.option("--exclude", multiple=True, metavar="RUN=REASON", help="Leave a run out of the figures. Repeatable.")
+@click.option("--compare", multiple=True, metavar="LABEL=BASELINE", help="Publish this comparison. Repeatable.")
+@_docs
+@click.option(
+    "--archive", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.zip", help="Also pack the set."
+)
+@_metrics
+@options.stall
+@options.seed
+def publish(
+    folder: Path,
+    by: list[str],
+    exclude: tuple[str, ...],
+    compare: tuple[str, ...],
+    docs: tuple[Path, ...],
+    archive: Path | None,
+    metrics: Path | None,
+    thresholds: Thresholds,
+    seed: int,
+) -> None:
+    """Write the set's figures and file digests to claims.json, and print the digest to cite."""
+    with workers() as pool:
+        result = audit.publish(
+            folder,
+            by,
+            exclude=pairs(exclude, "--exclude"),
+            compare=pairs(compare, "--compare"),
+            seed=seed,
+            thresholds=thresholds,
+            metrics=custom.load_metrics(metrics) if metrics else None,
+            docs=docs,
+            archive=archive,
+            pool=pool,
+        )
+    for message in _some([*result.warnings, *(f"`check` will fail: {each.message}" for each in result.findings)]):
         warn(message)
     say(f"Wrote {folder / names.CLAIMS}: {counted(result.figures, 'figure')} from {counted(result.files, 'file')}")
+    if docs:
+        stale = sum(not each["holds"] for each in result.tested)
+        say(f"Brought {stale:,} of {counted(len(result.tested), 'marker')} up to date")
+    if archive:
+        say(f"Packed the set into {archive}")
     note_gaps(result.runs)
+    say("Cite this digest; `check --expect` pins it:")
+    click.echo(result.digest)
+
+
+def _details(result: audit.Audit) -> list[str]:
+    lines = [f"digest: {result.digest}"] if result.digest else []
+    if result.plan and not result.findings:
+        lines.append(f"plan: {counted(len(result.plan.trials), 'trial')}, under the protocol {result.plan.digest}")
+    verdicts = {True: "resolved", False: "unresolved", None: "ungraded or absent"}
+    lines += _some(
+        [f"excluded: {each['run']} ({verdicts[each['resolved']]}): {each['reason']}" for each in result.exclusions]
+    )
+    for each in result.basis:
+        by = f" by {','.join(each['parameters']['by'])}" if each["parameters"].get("by") else ""
+        classes = ", ".join(f"{name} ({_few(keys)})" for name, keys in each["evidence"].items())
+        lines.append(f"{each['metric']}{by} rests on: {classes}")
+    held = [(each, f" is {each['claimed']}" * bool(each["claimed"])) for each in result.tested if each["holds"]]
+    lines += _some([f"holds: {each['figure']}{value} ({', '.join(each['evidence'])})" for each, value in held])
+    lines += [f"server: {reconciling.describe(each)}" for each in result.servers if each["status"] != "differs"]
+    return list(map(one_line, lines)) + _some([f"unchecked: {each}" for each in result.unchecked])
+
+
+def _few(keys: list[str]) -> str:
+    telling = sorted(keys, key=lambda key: key not in ("rate", "tokens", "calls", "resolved", "difference", "gap"))
+    return ", ".join(telling[:2]) + (f" and {len(keys) - 2} more" if keys[2:] else "")
 
 
 @click.command()
-@options.folder
-def check(folder: Path) -> None:
-    """Recompute the published figures from the JSONL.
+@click.argument("folder", metavar="DIR|FILE.zip", type=click.Path(path_type=Path))
+@click.option("--expect", metavar="DIGEST", help="The digest that was cited for claims.json.")
+@_docs
+@click.option("--claim", "claims", multiple=True, metavar="KEY=VALUE", help="A reported figure, such as rate=74.2%.")
+@options.where
+@_metrics
+@click.option("--exclusive-server", is_flag=True, help="Fail on tokens that the server counted and no call explains.")
+@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", help="How to print the result.")
+@options.ray
+def check(
+    folder: Path,
+    expect: str | None,
+    docs: tuple[Path, ...],
+    claims: tuple[str, ...],
+    where: dict[str, str],
+    metrics: Path | None,
+    exclusive_server: bool,
+    form: str,
+    ray: str | None,
+) -> None:
+    """Verify the recordings, and recompute the published figures from them.
 
-    Exit status 1 on any difference.
+    It works offline and writes nothing. Exit status 1 on any finding.
     """
-    result = audit.check(folder)
-    for message in (message for run in result.runs for message in run.warnings):
+    if where and not claims:
+        raise click.UsageError("--where chooses the runs that a --claim is about; everything else is always checked")
+    with workers(ray) as pool:
+        result = audit.check(
+            folder,
+            expect=expect,
+            docs=docs,
+            claims=pairs(claims, "--claim"),
+            where=where,
+            metrics=custom.load_metrics(metrics) if metrics else None,
+            exclusive_server=exclusive_server,
+            pool=pool,
+        )
+    for message in _some(result.warnings):
         warn(message)
-    for finding in result.findings:
-        click.echo(one_line(f"{finding.kind.replace('_', ' ')}: {finding.message}"))
+    if form == "json":
+        parts = ("digest", "files", "figures", "warnings", "exclusions", "basis", "tested", "unchecked", "servers")
+        verdict = {"ok": not result.findings, "findings": list(map(as_row, result.findings))}
+        click.echo(json.dumps(verdict | {part: getattr(result, part) for part in parts}, indent=2))
+    elif result.findings:
+        found = _some([f"{each.kind.replace('_', ' ')}: {each.message}" for each in result.findings])
+        click.echo("\n".join([*found, f"FAILED: {counted(len(result.findings), 'finding')}"]))
+    else:
+        files = f"{counted(result.files, 'file')} {'unchanged' if result.digest else 'consistent'}"
+        click.echo(f"OK: {files}, and {counted(result.figures + len(result.tested), 'figure')} recomputed")
+        click.echo("".join(f"  {line}\n" for line in _details(result)), nl=False)
+        note_gaps(result.runs)
     if result.findings:
-        click.echo(f"FAILED: {counted(len(result.findings), 'finding')}")
         raise SystemExit(1)
-    click.echo(f"OK: {counted(result.files, 'file')} unchanged, and {counted(result.figures, 'figure')} recomputed")
-    note_gaps(result.runs)
 
 
 COMMANDS = [publish, check]

@@ -2,15 +2,19 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.custom import Metrics
+from seamtap.analyze.pool import Pool, Pools
 from seamtap.analyze.selection import select
-from seamtap.analyze.summary import Summary, summarize
+from seamtap.analyze.sets import summarize_set
+from seamtap.analyze.summary import Summary
 from seamtap.analyze.tables import render
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.reader import RecordingSet, Run
@@ -18,34 +22,75 @@ from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, say, warn
 
 TOKENS = ["prompt_tokens", "completion_tokens"]
+_FEW_RUNS = 100
 
 
-def open_runs(folder: Path) -> Iterator[Run]:
-    """Read a set, with its warnings. Its index is mended on the way, if it is ours to write."""
+@contextlib.contextmanager
+def workers(ray: str | None = None) -> Iterator[Pool]:
+    """The entry point's pool for reading runs, with a progress bar on a terminal."""
+    pools: Pools = click.get_current_context().obj
+    with pools.for_runs(ray) as pool:
+
+        def with_progress(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+            is_hidden = len(items) < _FEW_RUNS or not sys.stderr.isatty()
+            results = pool(function, items)
+            with click.progressbar(
+                results, len(items), "Reading runs", is_hidden, show_pos=True, file=sys.stderr
+            ) as bar:
+                yield from bar
+
+        yield with_progress
+
+
+def _mend_index(folder: Path) -> None:
     from seamtap.recordings import index
 
-    recordings = RecordingSet(folder)
-    if not recordings.is_one_run and os.access(folder, os.W_OK):
+    if not RecordingSet(folder).is_one_run and os.access(folder, os.W_OK):
         with contextlib.suppress(SeamtapError):  # no row is computed from the index
             index.refresh(folder)
-    names: dict[str | None, str] = {}
+
+
+@contextlib.contextmanager
+def _advising() -> Iterator[None]:
     try:
-        for run in recordings:
-            if run.id and names.setdefault(run.id, run.name) != run.name:
-                warn(f"{run.name} is a copy of {names[run.id]}, and both are counted; remove one")
-            for message in run.warnings:
-                warn(message)
-            yield run
+        yield
     except DamagedRecording as error:
         raise DamagedRecording(
             f"{error}. Restore that run, or move its folder out of the set to read the rest."
         ) from None
 
 
+def _warn_of(name: str, run_id: str | None, warnings: list[str], seen: dict[str, str]) -> None:
+    if run_id and seen.setdefault(run_id, name) != name:
+        warn(f"{name} is a copy of {seen[run_id]}, and both are counted; remove one")
+    for message in warnings:
+        warn(message)
+
+
+def open_runs(folder: Path) -> Iterator[Run]:
+    """Read a set, with its warnings. Its index is mended on the way, if it is ours to write."""
+    _mend_index(folder)
+    seen: dict[str, str] = {}
+    with _advising():
+        for run in RecordingSet(folder):
+            _warn_of(run.name, run.id, run.warnings, seen)
+            yield run
+
+
 def summaries(
-    folder: Path, where: dict[str, str], thresholds: Thresholds | None = None, metrics: Metrics | None = None
+    folder: Path,
+    where: dict[str, str],
+    thresholds: Thresholds | None = None,
+    metrics: Metrics | None = None,
+    ray: str | None = None,
 ) -> list[Summary]:
-    chosen = select([summarize(run, thresholds, metrics) for run in open_runs(folder)], where)
+    _mend_index(folder)
+    with _advising(), workers(ray) as pool:
+        runs = summarize_set(folder, thresholds, metrics, pool=pool)
+    seen: dict[str, str] = {}
+    for run in runs:
+        _warn_of(run.name, run.trial.id, run.warnings, seen)
+    chosen = select(runs, where)
     if doubtful := [run for run in chosen if run.row["disagreements"]]:
         more = f" (and so for {counted(len(doubtful) - 1, 'more run')})" if doubtful[1:] else ""
         warn(f"{doubtful[0].row['disagreements'][0]}{more}")

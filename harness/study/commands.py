@@ -54,7 +54,7 @@ def validate(file: Path, form: str) -> None:
 
     study = load_study(file, candidates=False)
     rows = [validation.validate(task, study.folder) for task in study.tasks.values()]
-    print_rows(rows, form, [key for key in rows[0] if key != "problems"])
+    print_rows(rows, form, [key for key in rows[0] if key not in ("problems", "already_failing")])
     for row in rows:
         for problem in row["problems"]:
             say(one_line(f"{row['task']}: {problem}"))
@@ -72,7 +72,9 @@ def _progress(outcomes: Iterator["Outcome"], total: int) -> Iterator["Outcome"]:
         for done, outcome in enumerate(outcomes, 1):
             bar.update(1)
             if not sys.stderr.isatty():
-                say(f"[{done}/{total}] {outcome.run}: {words[outcome.resolved]}")
+                say(f"[{done}/{total}] {outcome.run}: {', '.join([words[outcome.resolved], *outcome.violations])}")
+            if outcome.is_done and outcome.problem:
+                warn(one_line(f"{outcome.run}: {outcome.problem}"))
             yield outcome
 
 
@@ -92,7 +94,12 @@ def _stopped_like_ctrl_c() -> Iterator[None]:
 @click.command()
 @_study_file
 @out_option
-@click.option("--jobs", type=click.IntRange(1, 1024), metavar="N", help="Trials to run at once. Default: 1.")
+@click.option(
+    "--jobs",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Trials to run at once. Default: 1, or on Ray one for each CPU.",
+)
 @click.option(
     "--residual-from",
     type=click.Path(path_type=Path),
@@ -100,8 +107,17 @@ def _stopped_like_ctrl_c() -> Iterator[None]:
     help="Start on the trees of this set's failed runs. It may be --out itself.",
 )
 @click.option("--no-validate", is_flag=True, help="Do not validate the task cards first.")
+@options.ray
 @click.pass_obj
-def run(pools: Pools, file: Path, out: Path, jobs: int | None, residual_from: Path | None, no_validate: bool) -> None:
+def run(
+    pools: Pools,
+    file: Path,
+    out: Path,
+    jobs: int | None,
+    residual_from: Path | None,
+    no_validate: bool,
+    ray: str | None,
+) -> None:
     """Run a study, or resume it: every harness, model, task and repetition.
 
     Without `wrap` in the study, nothing is sandboxed. Exit status 1 if a trial could not be brought to a grade.
@@ -113,7 +129,7 @@ def run(pools: Pools, file: Path, out: Path, jobs: int | None, residual_from: Pa
     study = load_study(file)
     if bare := [harness.name for harness in study.protocol.harnesses if not harness.wrap]:
         warn(f"nothing is sandboxed for {', '.join(bare)}: an agent can read and change all that you can. See `wrap`.")
-    with _stopped_like_ctrl_c(), pools.for_trials(jobs, None) as pool:
+    with _stopped_like_ctrl_c(), pools.for_trials(jobs, ray) as pool:
         result = run_study(
             study, out, residual_from=residual_from, validation=not no_validate, pool=pool, progress=_progress, tell=say
         )

@@ -95,6 +95,7 @@ def _draft(path: Path, repo: Path, relative: str, fix: str) -> tuple[str, str]:
         "setup = []",
         f"scope = {_toml(folders)}  # where the fix was made; widen it to all that you would accept",
         "forbidden = []",
+        'ignore = ["junit.xml"]  # what running the tests leaves behind',
         *([f"hidden_tests = {_toml(hidden)}  # the tests as the fix left them"] if tests else []),
         f"must_pass = {_toml(checks)}  # {'a guess from the names of its tests' if checks else 'fill this in'}",
         "regression = []  # the rest of your tests",

@@ -11,8 +11,9 @@ from seamtap.harness.study.processes import InfrastructureFailure, clean_environ
 from seamtap.harness.study.study import Task, digests, secrets_of, without_secrets
 from seamtap.harness.study.tree import Tree, place_files
 from seamtap.harness.study.workspace import Workspace, workspace
+from seamtap.recordings.globs import matches_any
 from seamtap.recordings.plan import Check, Grading, digest_of
-from seamtap.recordings.redact import safe_text
+from seamtap.recordings.redact import safe_text, secrets_in
 
 KEPT_OUTPUT = 16_000
 ANSWER_VARIABLE = "SEAMTAP_ANSWER"
@@ -32,7 +33,7 @@ def _run(task: Task, space: Workspace, kind: Literal["setup", "must_pass", "regr
         output = safe_text(read_ends(log, KEPT_OUTPUT), secrets_of(card))
     return Check(
         kind=kind,
-        command=safe_text(command, secrets_of(card)),
+        command=safe_text(command, secrets_in(card.env)),
         exit_code=finished.exit_code,
         seconds=finished.seconds,
         output=output,
@@ -62,9 +63,14 @@ def run_checks(
     card, hidden = task.card, task.hidden_files()
     if digests(hidden) != card.hidden_tests:
         raise InfrastructureFailure(f"the hidden tests in {task.hidden_tests} have changed since the study began")
+
+    def is_protected(path: str, is_new: bool) -> bool:
+        # A new conftest.py can pass any test. But a new file that a check names is one that the task asked for.
+        return matches_any(path, card.protected) and not (is_new and any(path in each for each in card.must_pass))
+
     with workspace(study, task, out) as space:
         tree = prepare(task, space)
-        restored = tree.apply(diff, files, card.protected)
+        restored = tree.apply(diff, files, is_protected)
         place_files(tree.folder, hidden)
         (space.trial / "answer.txt").write_text(answer, encoding="utf-8")
         checks = [_run(task, space, "must_pass", command) for command in card.must_pass]

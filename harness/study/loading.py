@@ -33,7 +33,7 @@ from seamtap.recordings.diffs import patched_files
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.plan import Card, Harness, Limits, Model, Policy, Protocol, digest_of
 
-DEFAULT_SECONDS = 1800
+DEFAULT_SECONDS = 1800.0  # as it is read back from a plan, so that its digest is the same
 MAX_PROMPT_ARGUMENT = 128_000  # bytes; Linux passes no longer argument
 RECIPES = Path(__file__).with_name("recipes")
 TEST_FILES = ["test_*", "*_test.*", "*.test.*", "*.spec.*", "**/tests", "**/test", "**/__tests__", "**/conftest.py"]
@@ -97,6 +97,7 @@ class _Loader:
         for n, agent in enumerate(agents):
             with self._at("harnesses", n, "recipe" if agent.harness.recipe else "command"):
                 if agent.harness.command:
+                    self._require_named_files(agent.harness.command[1:], tasks)
                     versions[agent.harness.name] = installed_version(agent, self._folder)
         file.raise_mistakes()
         protocol = Protocol(
@@ -119,6 +120,15 @@ class _Loader:
             _listed(spec.notes),
             versions,
         )
+
+    def _require_named_files(self, words: list[str], tasks: list[Task]) -> None:
+        for word in words:
+            name = word.removeprefix("{study}/")
+            if re.fullmatch(r"[\w./-]{1,200}\.(py|sh|js|mjs|ts|rb)", name) and not name.startswith("/"):
+                if name != word and not self._path(name).exists():
+                    raise SeamtapError(f"{self._path(name)} does not exist")
+                if name == word and self._path(name).exists() and not any((t.repo / name).exists() for t in tasks):
+                    raise SeamtapError(f"the agent runs in a fresh tree, which lacks {name}; write {{study}}/{name}")
 
     def _require_distinct(self, table: str, key: str, values: list[str], is_needed: bool) -> None:
         if is_needed and not values:

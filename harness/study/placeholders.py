@@ -17,7 +17,7 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 
 def misuses(words: Sequence[str]) -> Iterator[str]:
     for place, word in enumerate(words):
-        alone = re.fullmatch(r"(?:[\w-]+=)?\{([\w-]+)\}", word)
+        alone = re.fullmatch(r"(?:[\w-]+=)?\{([\w-]+)\}(?:/\S*)?", word)
         if alone and alone[1] not in FOR_AGENTS and (close := difflib.get_close_matches(alone[1].lower(), FOR_AGENTS)):
             yield f"{{{alone[1]}}} is no placeholder; did you mean {{{close[0]}}}?"
         is_script = place and re.fullmatch(r"-[a-z]*c", words[place - 1])

@@ -61,8 +61,11 @@ def run_study(
     root, origin = Path(out).resolve(), Path(residual_from).resolve() if residual_from else None
     with _locked(root):
         remove_abandoned(root)
-        plan = _continued(study, Path(out)) or _fresh(study, validation, tell)
+        plan = _continued(study, Path(out)) or _fresh(study, root, validation, tell)
         plan.notes = list(dict.fromkeys([*plan.notes, *study.notes]))
+        for name, version in study.versions.items():
+            if version != plan.versions.get(name):
+                tell(f"warning: {name} was {plan.versions.get(name)} when this study began, and is now {version}")
         unfinished: list[Outcome] = []
         if origin in (None, root):
             if not plan.trials:
@@ -89,12 +92,14 @@ def _continued(study: Study, out: Path) -> Plan | None:
     return plan
 
 
-def _fresh(study: Study, validation: bool, tell: Callable[[str], None]) -> Plan:
+def _fresh(study: Study, root: Path, validation: bool, tell: Callable[[str], None]) -> Plan:
     plan = Plan(format=PLAN_FORMAT, seamtap=__version__, time=now(), protocol=study.protocol, trials=[])
     plan.versions = study.versions
     if validation:
         tell(f"Validating {counted(len(study.tasks), 'task card')}")
-        plan.validation = {name: validate(task, study.folder)["problems"] for name, task in study.tasks.items()}
+        found = {name: validate(task, study.folder, root) for name, task in study.tasks.items()}
+        plan.validation = {name: row["problems"] for name, row in found.items()}
+        plan.already_failing = {name: row["already_failing"] for name, row in found.items() if row["already_failing"]}
         for name, problems in plan.validation.items():
             for problem in problems:
                 tell(f"warning: task {name}: {problem}")

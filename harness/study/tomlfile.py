@@ -130,4 +130,5 @@ def _in_plain_words(message: str) -> str:
     message = message.replace(" | null", "").replace("Object missing required field", "it needs the key")
     for word, plain in _TOML_WORDS.items():
         message = message.replace(word, plain)
+    message += "; head it with double brackets, as in [[tasks]]" * ("a list, got a table" in message)
     return message[0].lower() + message[1:]

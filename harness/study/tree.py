@@ -6,7 +6,7 @@ Changes are read through a second, private git folder, so nothing that an agent 
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,11 +87,16 @@ class Tree:
     def files_of(self, diff: bytes) -> list[str]:
         return self._differing(self._commit, self._patched(diff))
 
-    def apply(self, diff: bytes, also: Iterable[str] = (), protected: Sequence[str] = ()) -> list[str]:
+    def apply(
+        self,
+        diff: bytes,
+        also: Iterable[str] = (),
+        is_protected: Callable[[str, bool], bool] = lambda path, is_new: False,
+    ) -> list[str]:
         """Give the patch's files their patched content, whatever setup did to them. Returns those left protected."""
         files = list(dict.fromkeys([*self.files_of(diff), *also]))
         frozen = set(split_paths(self._git("ls-tree", "-r", "-z", "--name-only", self._commit)))
-        kept = {path for path in files if path in frozen and matches_any(path, protected)}
+        kept = {path for path in files if is_protected(path, path not in frozen)}
         present = set(split_paths(self._git("ls-files", "-z", index="patched")))
         for path in files:
             if path not in kept and (path in present or path in frozen):

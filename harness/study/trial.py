@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from seamtap.analyze.summary import summarize
 from seamtap.harness.study.attempt import Order, attempt
 from seamtap.harness.study.grading import grade
-from seamtap.harness.study.processes import InfrastructureFailure, Interrupted
+from seamtap.harness.study.processes import InfrastructureFailure, Interrupted, read_ends
 from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.errors import RunLocked
@@ -25,6 +26,7 @@ class Outcome(NamedTuple):
     is_done: bool
     resolved: bool | None = None
     problem: str | None = None
+    violations: tuple[str, ...] = ()
 
 
 def _stored(folder: Path) -> Run | None:
@@ -68,6 +70,14 @@ def _grade(order: Order, run: Run) -> None:
         writer.attest(verdict)
 
 
+def _outcome(run: Run) -> Outcome:
+    summary, problem = summarize(run), None
+    if summary.trial.did_nothing:
+        said = read_ends(run.folder / "stderr.log", 2000).strip().rpartition("\n")[2][:300]
+        problem = f"it exited with {summary.row['exit_code']} before any call or change{f': {said}' if said else ''}"
+    return Outcome(run.name, True, run.resolved, problem, tuple(summary.row["violations"]))
+
+
 def run_trial(order: Order) -> Outcome:
     """Safe to repeat: a graded run is left alone, and one whose agent had ended is only graded."""
     name, problem = order.terms.trial, None
@@ -78,7 +88,7 @@ def run_trial(order: Order) -> Outcome:
                 if not _awaits_grade(_stored(folder)):
                     attempt(order, _set_aside(folder))
                 _grade(order, read_run(folder, calls=False))
-            return Outcome(name, True, read_run(folder, calls=False).resolved)
+            return _outcome(read_run(folder))
         except (InfrastructureFailure, RunLocked, OSError) as error:
             problem = str(error)
         except Interrupted:

@@ -16,7 +16,7 @@ def _summary(checks: list[Check], kind: str) -> str | None:
     return None if not passed else "pass" if all(passed) else "fail"
 
 
-def validate(task: Task, study: Path) -> Row:
+def validate(task: Task, study: Path, out: Path | None = None) -> Row:
     card = task.card
     frozen: list[Check] = []
     patched: list[Check] = []
@@ -24,12 +24,12 @@ def validate(task: Task, study: Path) -> Row:
     try:
         # A diagnosis must not pass on an answer that only repeats the question.
         echo = card.prompt if card.type == "diagnosis" else ""
-        frozen = run_checks(task, study, b"", answer=echo)[0] if card.must_pass else []
+        frozen = run_checks(task, study, b"", answer=echo, out=out)[0] if card.must_pass else []
         if frozen and task.reference and card.type != "diagnosis":
             try:
-                patched = run_checks(task, study, task.reference)[0]
+                patched = run_checks(task, study, task.reference, out=out)[0]
             except GitFailed as error:
-                problems.append(f"the reference patch does not apply: {error}")
+                problems.append(f"the reference patch does not apply: {' '.join(str(error).split())}")
     except InfrastructureFailure as error:
         problems.append(str(error))
     if _summary(frozen, "must_pass") == "pass" and card.type != "refactor":
@@ -52,5 +52,6 @@ def validate(task: Task, study: Path) -> Row:
         "regression_frozen": _summary(frozen, "regression"),
         "regression_reference": _summary(patched, "regression"),
         "valid": False if problems else True if card.must_pass else None,
+        "already_failing": [name for check in frozen if check.kind == "regression" for name in check.failing],
         "problems": problems,
     }

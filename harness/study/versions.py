@@ -29,6 +29,7 @@ def installed_version(agent: Agent, study: Path) -> str | None:
         )
         program = (wrap or command)[0]
         advice = f". Install it ({agent.install}), or give its path as `program`" if agent.install else ""
+        advice = ". It must be installed where `wrap` does not hide it" if wrap else advice
         is_in_tree = program.startswith(space.places["trial"])
         if not (found := shutil.which(program, path=environment["PATH"])) and not is_in_tree:
             raise InfrastructureFailure(f"{program} is not installed, or is not executable{'' if wrap else advice}")

@@ -8,8 +8,10 @@ import urllib.request
 
 import pytest
 
+from seamtap.proxy.embedded import recording
+from seamtap.proxy.settings import Settings
 from seamtap.recordings import read_run
-from tests.real.agents import mini, record
+from tests.real.agents import MINI, mini, record
 from tests.support import CHAT, Client, eventually, hang_up, rows, seamtap, start_proxy
 
 UPSTREAM = os.environ.get("UPSTREAM", "").rstrip("/").removesuffix("/v1")
@@ -114,3 +116,31 @@ def test_an_aborted_streams_tokens_match_the_counters(model, out):
     print(f"\naborted: recorded {call.prompt_tokens} + {call.completion_tokens}; the server counted {counted}")
     assert (call.outcome, call.usage, call.prompt_tokens) == ("client_aborted", "partial", counted["prompt_tokens"])
     assert 0 <= counted["completion_tokens"] - call.completion_tokens <= 5  # the chunks in flight
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+def test_check_reconciles_a_recording_and_reports_a_request_around_the_proxy(model, out, bypass):
+    hello = {"model": model["id"], "messages": [{"role": "user", "content": "Count to ten."}], "max_tokens": 8}
+    several = {"n": 2, "temperature": 1} if model["owned_by"] == "vllm" else {}
+    settings = Settings(upstream=UPSTREAM, out=out, upstream_key=os.environ.get("SEAMTAP_UPSTREAM_KEY"))
+    with recording(settings, "run") as run, run.proxy() as url:
+        proxy = Client(url.removesuffix("/v1"))
+        for more in ({}, {"stream": True}, several, several | {"stream": True}):
+            assert proxy.post(hello | more, headers=KEY).status == 200
+        assert proxy.post(hello, "/v1/messages", KEY).status == 200
+        if bypass:
+            around = Client(UPSTREAM).post(hello, headers=KEY).json["usage"]
+    seamtap("publish", out)
+    print("\n" + seamtap("check", out, "--exclusive-server", status=bypass).stdout)
+    (server,) = rows("check", out)["servers"]
+    assert (server["status"], server["calls"]) == ("differs" if bypass else "exact", 5)
+    assert server["unrecorded_completion_tokens"] == (around["completion_tokens"] if bypass else 0)
+
+
+def test_a_study_runs_mini_swe_agent_through_its_recipe(model, lab):
+    limits = ["-c", "agent.step_limit=2", "-c", "model.model_kwargs.max_tokens=48"]
+    harness = {"recipe": "mini-swe-agent", "program": MINI, "args": limits}
+    row = lab.study({"a": harness}, model={"id": model["id"], "upstream": UPSTREAM, "exclusive": True}).results()["a"]
+    seamtap("publish", lab.out)
+    print(f"\n{row['calls']} calls, {row['tokens']} tokens, resolved: {row['resolved']}")
+    assert row["calls"] and row["resolved"] is not None and rows("check", lab.out)["servers"][0]["status"] == "exact"

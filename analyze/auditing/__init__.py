@@ -1,0 +1,1 @@
+"""The parts of `publish` and `check`. `seamtap.analyze.audit` puts them together."""

@@ -1,0 +1,94 @@
+"""Whether the runs that are present are those that should be: each once, finished, and as planned."""
+
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from seamtap.analyze.auditing.examining import Examined
+from seamtap.analyze.auditing.findings import Finding, finding
+from seamtap.recordings import names
+from seamtap.recordings.plan import Plan, Trial
+
+
+def is_attempt(run: Examined) -> bool:
+    return run.folder.startswith(f"{names.ATTEMPTS}/")
+
+
+def copies(root: Path, runs: Sequence[Examined]) -> Iterator[Finding]:
+    first: dict[str, str] = {}
+    for run in runs:
+        marks = filter(None, (run.summary.trial.id if run.summary else None, run.fingerprint))
+        if originals := {first.setdefault(mark, run.folder) for mark in marks} - {run.folder}:
+            yield finding("evidence_changed", f"is a copy of the run {min(originals)}", root / run.folder)
+
+
+def against_plan(root: Path, plan: Plan, runs: Sequence[Examined], excluded: Collection[str]) -> Iterator[Finding]:
+    present, planned = {run.folder: run for run in runs}, {trial.run: trial for trial in plan.trials}
+    for trial in plan.trials:
+        if (run := present.get(trial.run)) is None:
+            if trial.run not in excluded:
+                yield finding("evidence_incomplete", "is planned, but missing", root / trial.run)
+        elif run.summary:
+            yield from _as_planned(root / trial.run, plan, trial, run)
+            if not run.is_graded and trial.run not in excluded:
+                yield finding("evidence_incomplete", "is planned, but unfinished: it has no grade", root / trial.run)
+            number = run.summary.row["attempt"]
+            for earlier in range(1, min(number, 100) if type(number) is int else 0):
+                if (folder := f"{names.ATTEMPTS}/{trial.run}.{earlier}") not in present:
+                    yield finding("evidence_incomplete", "is missing, though its trial was tried again", root / folder)
+    for run in runs:
+        if is_attempt(run) and (run.has_ended or run.is_graded):
+            yield finding("evidence_changed", "had a result, yet was set aside and tried again", root / run.folder)
+        elif not is_attempt(run) and run.folder not in planned and run.folder not in excluded:
+            yield finding("evidence_changed", "is a run that the plan does not have", root / run.folder)
+    for missing in _unplanned_cells(plan):
+        yield finding(
+            "evidence_incomplete", f"has no trial of {missing}, which its protocol asks for", root / names.PLAN
+        )
+
+
+def _as_planned(folder: Path, plan: Plan, trial: Trial, run: Examined) -> Iterator[Finding]:
+    assert run.summary
+    card = plan.cards[trial.task]
+    if run.summary.row["labels"] != plan.labels(trial):
+        yield finding("evidence_changed", "has other labels than the plan gives this run", folder / names.RUN)
+    elif run.terms != plan.terms(trial) and (run.terms or run.is_graded):
+        yield finding("evidence_changed", "was run under another protocol or card than the plan's", folder / names.RUN)
+    elif run.checks not in (None, [*card.must_pass, *card.regression]):
+        yield finding("evidence_changed", "was graded with other checks than its card's", folder)
+
+
+def _unplanned_cells(plan: Plan) -> list[str]:
+    """Every run holds the protocol's digest, so a trial that is struck from the plan still shows."""
+    protocol = plan.protocol
+    starts = {(trial.task, trial.source, trial.start) for trial in plan.trials}
+    starts |= {(task, None, "clean") for task in plan.cards if any(source is None for _, source, _ in starts)}
+    starts |= {(task, source, start) for task, source, _ in starts if source for start in ("clean", "residual")}
+    held = {(each.task, each.source, each.start, each.harness, each.model, each.repetition) for each in plan.trials}
+    missing = []
+    for start in sorted(starts, key=str):
+        for harness in protocol.harnesses:
+            for model in protocol.models:
+                for repetition in range(1, protocol.repetitions + 1):
+                    if (*start, harness.name, model.name, repetition) not in held:
+                        missing.append(f"{start[0]} by {harness.name} with {model.name}, repetition {repetition}")
+                        if len(missing) == 20:
+                            return missing
+    return missing
+
+
+def against_sources(root: Path, runs: Sequence[Examined]) -> Iterator[Finding]:
+    """An imported file's own totals. More than its steps give means that steps are absent, not that it is wrong."""
+    for run in runs:
+        row = run.summary.row if run.summary else {}
+        if row.get("disagreements"):
+            keys = [
+                key for key in ("calls", "prompt_tokens", "completion_tokens", "cached_tokens") if key in row["stated"]
+            ]
+            is_short = any(row["stated"][key] < (row[key] or 0) for key in keys)
+            yield finding(
+                "number_differs" if is_short else "evidence_incomplete",
+                f"was imported with a gap: {'; '.join(row['disagreements'])}",
+                root / run.folder,
+                claimed={key: row["stated"][key] for key in keys},
+                recomputed={key: row[key] for key in keys},
+            )

@@ -1,0 +1,96 @@
+"""All of an audit that concerns one run. It is a function of that run's files, so any worker can do it."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import NamedTuple
+
+from seamtap.analyze.auditing import secrets
+from seamtap.analyze.auditing.findings import Finding, finding, from_damage
+from seamtap.analyze.auditing.reconciling import Traffic, traffic_of
+from seamtap.analyze.auditing.shelf import Shelf
+from seamtap.analyze.auditing.ties import broken_ties
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.custom import Metrics
+from seamtap.analyze.rederive import contradictions
+from seamtap.analyze.summary import Summary, summarize
+from seamtap.recordings import names
+from seamtap.recordings.blobs import unpack
+from seamtap.recordings.errors import DamagedRecording
+from seamtap.recordings.plan import INFRASTRUCTURE, Terms, grading_of, study_grade, terms_of
+from seamtap.recordings.reader import Run, load_run
+from seamtap.recordings.records import Packed
+
+_MAX_FINDINGS = 20  # of one run
+
+
+class Request(NamedTuple):
+    folder: str
+    shelf: Shelf
+    thresholds: Thresholds
+    metrics: Metrics | None = None
+    finds_secrets: bool = False
+
+
+@dataclass
+class Examined:
+    folder: str  # from the set's root
+    digests: dict[str, str]
+    findings: list[Finding] = field(default_factory=list)
+    summary: Summary | None = None  # None if the run is damaged
+    fingerprint: str | None = None  # of its calls, which no two recordings share
+    terms: Terms | None = None
+    checks: list[str] | None = None  # the commands of its study's grade
+    is_graded: bool = False
+    is_regraded: bool = False
+    has_ended: bool = False  # by itself, and so has a result that must count
+    traffic: Traffic | None = None
+    secrets: list[str] = field(default_factory=list)
+
+
+def examine(request: Request) -> Examined:
+    shelf, prefix = request.shelf, f"{request.folder}/" if request.folder else ""
+    result = Examined(request.folder, {prefix + name: shelf.digest(name) for name in shelf.sizes})
+    if names.WIRE not in shelf.sizes:
+        result.findings.append(finding("evidence_incomplete", "is missing", shelf.root / names.WIRE))
+        return result
+    grades = sorted(name for name in shelf.sizes if fnmatchcase(name, names.GRADES) and "/" not in name)
+    files = [name for name in (names.WIRE, names.RUN, names.SERVER, *grades) if name in shelf.sizes]
+    try:
+        with shelf.reading():
+            run = load_run(shelf.root, files, shelf.opener)
+        for line, problem in islice(contradictions(run, sum(map(shelf.sizes.__getitem__, files))), _MAX_FINDINGS):
+            result.findings.append(finding("evidence_changed", problem, shelf.root / names.WIRE, line))
+        result.findings += islice(broken_ties(run), _MAX_FINDINGS)
+        if not result.findings:
+            _describe(result, run, request)
+    except DamagedRecording as error:
+        result.findings.append(from_damage(error))
+    return result
+
+
+def _describe(result: Examined, run: Run, request: Request) -> None:
+    result.summary = summarize(run, request.thresholds, request.metrics)
+    if run.calls and run.evidence == "observed":
+        marks = [(call.request.time, call.request.body and call.request.body.sha256) for call in run.calls]
+        result.fingerprint = hashlib.sha256(repr(marks).encode()).hexdigest()
+    grade, grading = study_grade(run), grading_of(run)
+    result.terms, result.is_graded = terms_of(run), grade is not None
+    result.checks = [check.command for check in grading.checks] if grading and grading.checks else None
+    result.is_regraded = grade is not None and grade.resolved not in (None, run.resolved)
+    result.has_ended = bool(run.end and run.end.reason not in (INFRASTRUCTURE, "interrupted"))
+    result.traffic = traffic_of(run)
+    if request.finds_secrets:
+        result.secrets = list(islice(_secrets(run, request.shelf), _MAX_FINDINGS))
+
+
+def _secrets(run: Run, shelf: Shelf) -> Iterator[str]:
+    for name in shelf.sizes:
+        with shelf.opener(shelf.root / name) as file:
+            for line, what in secrets.suspects(iter(lambda: file.read(1 << 20) + file.readline(1 << 26), b"")):
+                yield f"{shelf.root / name}, line {line} has what looks like {what}"
+    blobs = [*(run.calls[0].pool if run.calls else ()), run.diff]
+    for _, what in secrets.suspects(unpack(blob) for blob in blobs if isinstance(blob, Packed)):
+        yield f"{shelf.root} has, in a compressed message or patch, what looks like {what}"

@@ -1,0 +1,83 @@
+"""A figure as somebody printed it, held against its value to the precision printed."""
+
+import re
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from seamtap.analyze.selection import equals
+from seamtap.analyze.tables import shown
+from seamtap.recordings.rows import Row
+
+_NUMBER = re.compile(
+    r"(?P<bound>[<>]=?|at least|at most)? ?[~≈]? ?(?P<sign>[-+]?)[$€£]?"
+    r"(?P<digits>(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d{1,30})(?:\.\d{1,30})?(?:e[-+]?\d{1,2})?|\.\d{1,30})"
+    r" ?(?P<unit>%|pp|points?|[kKMB]|thousand|million|billion|)",
+    re.A,
+)
+_UNITS = {"": 0, "%": -2, "pp": -2, "point": -2, "points": -2, "k": 3, "K": 3, "M": 6, "B": 9}
+_UNITS |= {"thousand": 3, "million": 6, "billion": 9}
+_TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2265": ">=", "\u2264": "<=", "\uff05": "%"})
+_UNKNOWN = ("", "-", "\u2013", "\u2014", "n/a", "null", "none")
+
+
+class Printed(NamedTuple):
+    value: Decimal
+    half_step: Decimal
+    bound: str
+    unit: str
+    decimals: int
+
+
+def plain(text: str) -> str:
+    """Without Markdown's escapes and emphasis, and with any kind of space as one space."""
+    text = " ".join(text.replace("&gt;", ">").replace("&lt;", "<").replace("&nbsp;", " ").split())
+    text = re.sub(r"^(\*{1,3}|_{1,3}|`)(.+?)\1$", r"\2", text)
+    return re.sub(r"\\([!-/:-@\[-`{-~])", r"\1", text)
+
+
+def number_in(text: str) -> Printed | None:
+    found = _NUMBER.fullmatch(plain(text).translate(_TYPOGRAPHY))
+    if not found:
+        return None
+    digits = Decimal(found["sign"] + re.sub("[, ]", "", found["digits"]))
+    scale, last = _UNITS[found["unit"]], int(digits.as_tuple().exponent)
+    bound = {"at least": ">=", "at most": "<="}.get(found["bound"], found["bound"] or "")
+    return Printed(digits.scaleb(scale), Decimal(5).scaleb(last + scale - 1), bound, found["unit"], max(0, -last))
+
+
+def agrees(text: str, row: Row, key: str) -> bool:
+    value, said = row[key], plain(text)
+    if said == plain(shown(row, key)) or text.strip() == shown(row, key):
+        return True
+    if value is None:
+        return said.lower() in _UNKNOWN
+    if isinstance(value, list) and key.endswith("interval"):
+        ends = re.split(r" to |\u2013|, |; ", said.strip("[]()"))
+        if len(ends) == 2 and ends[1].endswith("%") and not ends[0].endswith("%"):
+            ends[0] += "%"
+        return len(ends) == 2 and all(map(_is_about, ends, value))
+    return _is_about(said, value) if type(value) in (int, float) else equals(value, said)
+
+
+def _is_about(text: str, value: Any) -> bool:
+    number = number_in(text)
+    if number is None or value is None:
+        return value is None and text == "any"
+    exact = Decimal(repr(round(value, 12)))
+    if number.bound in ("<", ">"):
+        return exact < number.value if number.bound == "<" else exact > number.value
+    return abs(exact - number.value) <= number.half_step  # a tie may have been rounded either way
+
+
+def is_readable(text: str, value: Any) -> bool:
+    return type(value) not in (int, float) or number_in(text) is not None or plain(text).lower() in _UNKNOWN
+
+
+def like(example: str, row: Row, key: str) -> str:
+    """The value, with the unit and decimals of the number that it replaces."""
+    number, value, usual = number_in(example), row[key], shown(row, key)
+    if number is None or type(value) not in (int, float) or not (number.unit or number.decimals):
+        return usual
+    space = " " * (len(number.unit) > 1)
+    bound = ">=" * usual.startswith(">=")
+    return f"{bound}{value / 10 ** _UNITS[number.unit]:,.{number.decimals}f}{space}{number.unit}"

@@ -1,0 +1,195 @@
+"""A stranger's recording set, in a folder or a zip archive. It is read where it is, and no link in it is followed."""
+
+import contextlib
+import hashlib
+import io
+import os
+import stat
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Self
+
+from seamtap.recordings import names
+from seamtap.recordings.documents import MAX_DOCUMENT_BYTES
+from seamtap.recordings.errors import SeamtapError, TooLarge
+from seamtap.recordings.reader import open_file
+
+MAX_DEPTH = 16
+MAX_FILES = 2_000_000
+MAX_FILE_BYTES = 16 << 30
+MAX_RATIO = 100  # of an archive's contents to itself; recordings give about 3
+_SMALL_ARCHIVE = 32 << 20
+_BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
+
+
+class Refused(SeamtapError):
+    """Nothing that seamtap wrote looks like this."""
+
+
+@dataclass(frozen=True)
+class Shelf:
+    root: Path  # for an archive, its own path and then the set's folder within it
+    sizes: dict[str, int]  # of each file, by its path from the root
+    archive: Path | None = None
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str]) -> Self:
+        root = Path(path)
+        if root.is_dir():
+            return cls(root, dict(_walk(root)))
+        if not root.is_file():
+            raise SeamtapError(f"{root} does not exist")
+        with _reading(root):
+            sizes = _members(root)
+        # The set is the shallowest folder that has claims; without any, the one that holds the runs.
+        marks = [Path(name).parent for name in sizes if Path(name).name == names.CLAIMS]
+        marks = marks or [Path(name).parent.parent for name in sizes if Path(name).name == names.WIRE]
+        top = min(marks, key=lambda folder: len(folder.parts), default=Path())
+        prefix = "".join(f"{part}/" for part in top.parts)
+        inside = {name.removeprefix(prefix): size for name, size in sizes.items() if name.startswith(prefix)}
+        return cls(root / top, inside, root)
+
+    @property
+    def name(self) -> str:
+        return Path(os.path.abspath(self.root)).name
+
+    def runs(self) -> list[tuple[str, Self]]:
+        """Each run's folder and retried attempt's, with a shelf of its files alone."""
+        if names.WIRE in self.sizes or names.RUN in self.sizes:
+            return [
+                ("", replace(self, sizes={name: size for name, size in self.sizes.items() if name != names.CLAIMS}))
+            ]
+        held: dict[str, dict[str, int]] = defaultdict(dict)
+        is_nested = not {f"{names.ATTEMPTS}/{names.WIRE}", f"{names.ATTEMPTS}/{names.RUN}"} & self.sizes.keys()
+        for name, size in sorted(self.sizes.items()):
+            *folder, rest = name.split("/", 2 if is_nested and name.startswith(f"{names.ATTEMPTS}/") else 1)
+            if folder:
+                held["/".join(folder)][rest] = size
+        return [
+            (folder, replace(self, root=self.root / folder, sizes=sizes))
+            for folder, sizes in sorted(held.items())
+            if names.WIRE in sizes or names.RUN in sizes
+        ]
+
+    def server_logs(self) -> list[str]:
+        return sorted(
+            name for name in self.sizes if Path(name).match("*.jsonl") and os.path.dirname(name) == names.SERVERS
+        )
+
+    def opener(self, path: Path) -> IO[bytes]:
+        if self.archive is None:
+            return open_file(path)
+        member = _open_archive(self.archive).open(path.relative_to(self.archive).as_posix())
+        return io.BufferedReader(member, 1 << 18)  # type: ignore[type-var]
+
+    def reading(self) -> contextlib.AbstractContextManager[None]:
+        return _reading(self.root)
+
+    def digest(self, name: str) -> str:
+        with self.reading(), self.opener(self.root / name) as file:
+            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"  # type: ignore[call-overload]
+
+    def document(self, name: str) -> bytes | None:
+        if name not in self.sizes:
+            return None
+        if self.sizes[name] > MAX_DOCUMENT_BYTES:
+            raise TooLarge(f"{self.root / name} is over {MAX_DOCUMENT_BYTES >> 20} MB")
+        with self.reading(), self.opener(self.root / name) as file:
+            return file.read()
+
+
+@contextlib.contextmanager
+def _reading(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except _BROKEN_ZIP as error:
+        raise Refused(f"{place} cannot be read as a folder or a .zip archive: {error}") from None
+
+
+def _walk(root: Path) -> Iterator[tuple[str, int]]:
+    """Only what can be evidence: the plan, the claims, and the folders of runs, attempts and servers."""
+    is_one_run = any(os.path.lexists(root / name) for name in (names.WIRE, names.RUN))
+    pending, count = [""], 0
+    while pending:
+        folder = pending.pop()
+        if folder.count("/") > MAX_DEPTH:
+            raise Refused(f"{root / folder} is nested more than {MAX_DEPTH} folders deep")
+        with os.scandir(root / folder) as entries:
+            for entry in entries:
+                name, is_folder = folder + entry.name, entry.is_dir()
+                if not (folder or is_one_run or _is_evidence(entry)) or (entry.name[0] == "." and not is_folder):
+                    continue
+                status = entry.stat(follow_symlinks=False)
+                if stat.S_ISDIR(status.st_mode):
+                    pending.append(f"{name}/")
+                    continue
+                if not stat.S_ISREG(status.st_mode):
+                    what = "a link" if entry.is_symlink() else "no ordinary file"
+                    raise Refused(f"{root / name} is {what}, and a recording set has none; copy the set with `cp -rL`")
+                if (count := count + 1) > MAX_FILES or status.st_size > MAX_FILE_BYTES:
+                    raise TooLarge(f"{root / name} is past {MAX_FILES:,} files, or is over {MAX_FILE_BYTES >> 30} GB")
+                yield name, status.st_size
+
+
+def _is_evidence(entry: os.DirEntry[str]) -> bool:
+    if entry.name in (names.PLAN, names.CLAIMS, names.ATTEMPTS, names.SERVERS):
+        return True
+    return entry.is_dir() and any(os.path.lexists(Path(entry, name)) for name in (names.WIRE, names.RUN))
+
+
+def _open_archive(path: Path) -> zipfile.ZipFile:
+    status = path.stat()
+    return _opened(path, os.getpid(), status.st_ino, status.st_ctime_ns)  # a forked worker must not share its offset
+
+
+@lru_cache(maxsize=1)
+def _opened(path: Path, *identity: int) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+def _members(path: Path) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for member in _open_archive(path).infolist():
+        name = member.filename
+        parts = name.removesuffix("/").split("/")
+        shown = f"{path}: the entry {name[:200]!r}"
+        if "\\" in name or ":" in parts[0] or {"", ".", ".."} & set(parts):
+            raise Refused(f"{shown} has a path that could lead outside the archive")
+        if len(parts) > MAX_DEPTH:
+            raise Refused(f"{shown} is nested more than {MAX_DEPTH} folders deep")
+        if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
+            raise Refused(f"{shown} is a link, or no ordinary file")
+        if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise Refused(f"{shown} is encrypted, or is compressed with something other than deflate")
+        if name in sizes:
+            raise Refused(f"{shown} occurs twice")
+        if not member.is_dir() and not parts[-1].startswith("."):
+            sizes[name] = member.file_size
+    if _is_bomb(sum(sizes.values()), path):
+        raise TooLarge(f"{path} would unpack to {sum(sizes.values()) >> 20:,} MB, over {MAX_RATIO} times its size")
+    return sizes
+
+
+def _is_bomb(unpacked: int, archive: Path) -> bool:
+    return unpacked > max(_SMALL_ARCHIVE, MAX_RATIO * archive.stat().st_size)
+
+
+def write_archive(shelf: Shelf, files: list[str], path: Path) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
+            draft.touch(mode=0o600)
+            with zipfile.ZipFile(draft, "w", method, strict_timestamps=False) as archive:
+                for name in files:
+                    archive.write(shelf.root / name, f"{shelf.name}/{name}")
+                unpacked = sum(member.file_size for member in archive.infolist())
+            if not _is_bomb(unpacked, draft):
+                break
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

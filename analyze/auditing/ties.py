@@ -1,0 +1,50 @@
+"""Whether a run's files belong together, and its grades to its calls, patch and task card."""
+
+import re
+from collections.abc import Iterator
+
+from seamtap.analyze.auditing.findings import Finding, finding
+from seamtap.recordings import names
+from seamtap.recordings.blobs import unpack
+from seamtap.recordings.plan import Grading, digest_of, grading_of, study_grade, terms_of
+from seamtap.recordings.reader import Run
+from seamtap.recordings.records import Grade
+
+_PLAIN_FILE = re.compile(r"^diff --git a/([\w./-]+) b/\1$", re.M | re.A)
+
+
+def broken_ties(run: Run) -> Iterator[Finding]:
+    strangers = [name for name, header in run.headers.items() if header.id != run.id]
+    for name in strangers:
+        yield finding("evidence_changed", "belongs to another run", run.folder / name)
+    for grade, (name, line) in zip(run.grades, run.grade_places, strict=True):
+        for problem in _problems(run, grade) if name not in strangers else ():
+            yield finding("evidence_changed", problem, run.folder / name, line)
+    if run.work and run.work.changed is not None and (terms := terms_of(run)) and not terms.inherited:
+        for path in sorted(set(_PLAIN_FILE.findall(run.patch or "")) - set(run.work.changed)):
+            yield finding("evidence_changed", f"does not list {path}, which its patch changes", run.folder / names.RUN)
+
+
+def _problems(run: Run, grade: Grade) -> Iterator[str]:
+    if grade.wire is not None and grade.wire not in run.wire_chains:
+        yield f"this grade was given to other calls: {names.WIRE} has since been cut short or rewritten"
+    if grade is not study_grade(run):
+        return
+    grading, terms, work = grading_of(run), terms_of(run), run.work
+    assert grading
+    if any(call.line > run.wire_chains.get(grade.wire or "", call.line) for call in run.calls):
+        yield f"calls were added to {names.WIRE} after this grade"
+    if work is None or grading.patch != digest_of(unpack(work.diff)):
+        yield f"this grade was given to another patch than the one in {names.RUN}"
+    elif grading.answer and grading.answer != digest_of((work.answer or "").encode()):
+        yield f"this grade was given to another answer than the one in {names.RUN}"
+    if terms is None or grading.card != terms.card:
+        yield "this grade is for another task card"
+    if not _follows(grade, grading):
+        yield f"the verdict is {'resolved' if grade.resolved else 'unresolved'}, but its checks give the opposite"
+
+
+def _follows(grade: Grade, grading: Grading) -> bool:
+    if not grading.checks:
+        return not grade.resolved
+    return grade.resolved == all(check.exit_code == 0 for check in grading.checks)

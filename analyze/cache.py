@@ -1,0 +1,95 @@
+"""Summaries of runs that were read before, by the digest of their files and of the code that summarised them.
+
+It is kept in the user's own cache folder. One inside the set could have come with it, from a stranger.
+"""
+
+import contextlib
+import hashlib
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from seamtap.recordings import names
+from seamtap.recordings.logfile import make_private_folder
+
+_SETTLED_NS = 2 * 10**9  # a file this new could change again without its times showing it
+
+
+class Entry(NamedTuple):
+    stamp: str  # of the files' sizes and times, which saves reading them for their digest; empty if it cannot
+    digest: str
+    summary: bytes
+
+
+@cache
+def metric_version() -> str:
+    """A digest of the source that a summary depends on, so that no change to a definition can be forgotten."""
+    digest = hashlib.sha256()
+    for package in (Path(__file__).parent, Path(names.__file__).parent):
+        for path in sorted(package.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _evidence(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return sorted((each for each in entries if each.name.endswith(".jsonl")), key=lambda each: each.name)
+
+
+def stamp_of(folder: Path) -> str:
+    found = [(each.name, each.stat()) for each in _evidence(folder)]
+    if any(time.time_ns() - status.st_ctime_ns < _SETTLED_NS for _, status in found):
+        return ""
+    return repr(
+        [(name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns) for name, status in found]
+    )
+
+
+def digest_of_run(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for entry in filter(os.DirEntry.is_file, _evidence(folder)):
+        with open(entry, "rb") as file:
+            digest.update(os.fsencode(entry.name) + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+class Cache:
+    """Of one set, under one choice of thresholds. A cache that cannot be read or written is only slower."""
+
+    def __init__(self, root: Path, variant: str) -> None:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self._path = Path(home, "seamtap", "summaries.db")
+        self._set, self._version = os.fsencode(root.resolve()), f"{metric_version()} {variant}"
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        make_private_folder(self._path.parent)
+        with contextlib.closing(sqlite3.connect(self._path, timeout=2)) as db, db:
+            db.execute("PRAGMA synchronous = OFF")
+            db.execute("PRAGMA auto_vacuum = FULL")
+            db.execute(
+                "CREATE TABLE IF NOT EXISTS runs (root, run, version, stamp, digest, summary, PRIMARY KEY (root, run))"
+            )
+            yield db
+
+    def load(self) -> dict[str, Entry]:
+        try:
+            with self._opened() as db:
+                query = "SELECT run, stamp, digest, summary FROM runs WHERE root = ? AND version = ?"
+                return {os.fsdecode(run): Entry(*rest) for run, *rest in db.execute(query, [self._set, self._version])}
+        except (sqlite3.Error, OSError) as error:
+            if type(error) is sqlite3.DatabaseError:
+                self._path.unlink(missing_ok=True)
+            return {}
+
+    def store(self, entries: dict[str, Entry]) -> None:
+        """Also forgets the sets that are gone, since a summary quotes its run."""
+        with contextlib.suppress(sqlite3.Error, OSError), self._opened() as db:
+            gone = [row for row in db.execute("SELECT DISTINCT root FROM runs") if not os.path.isdir(row[0])]
+            db.executemany("DELETE FROM runs WHERE root = ?", gone)
+            rows = ((self._set, os.fsencode(run), self._version, *entry) for run, entry in entries.items())
+            db.executemany("INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?)", rows)

@@ -1,0 +1,67 @@
+"""Summarising a whole set: each run alone, in any worker, and only if it was not summarised before."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.cache import Cache, Entry, digest_of_run, stamp_of
+from seamtap.analyze.custom import Metrics
+from seamtap.analyze.pool import Pool, in_turn
+from seamtap.analyze.summary import Summary, summarize
+from seamtap.recordings.reader import RecordingSet, read_run
+
+_decode = msgspec.msgpack.Decoder(Summary).decode
+
+
+class _Job(NamedTuple):
+    folder: Path
+    thresholds: Thresholds
+    known_digest: str | None
+
+
+def _summarize(job: _Job) -> tuple[Path, str | None, Summary | None]:
+    """The digest, if the run held still while it was read; and no summary if that digest was known."""
+    before = [(each.stat().st_size, each.name) for each in sorted(job.folder.glob("*.jsonl"))]
+    digest = digest_of_run(job.folder)
+    if digest == job.known_digest:
+        return job.folder, digest, None
+    summary = summarize(read_run(job.folder), job.thresholds)
+    after = [(each.stat().st_size, each.name) for each in sorted(job.folder.glob("*.jsonl"))]
+    return job.folder, digest if before == after else None, summary
+
+
+def summarize_set(
+    path: str | os.PathLike[str],
+    thresholds: Thresholds | None = None,
+    metrics: Metrics | None = None,
+    *,
+    pool: Pool = in_turn,
+    cached: bool = True,
+) -> list[Summary]:
+    """In name order. With an experimenter's own `metrics`, every run is read anew, in this process."""
+    recordings, thresholds = RecordingSet(path), thresholds or Thresholds()
+    if metrics:
+        return [summarize(run, thresholds, metrics) for run in recordings]
+    cache = Cache(recordings.root, repr(thresholds)) if cached else None
+    known = cache.load() if cache else {}
+    found: dict[Path, Summary] = {}
+    stamps, jobs = {}, []
+    for folder in recordings.folders:
+        entry, stamps[folder] = known.get(folder.name), stamp_of(folder)
+        with contextlib.suppress(msgspec.DecodeError, TypeError):
+            found |= {folder: _decode(entry.summary)} if entry else {}
+        if not (entry and folder in found and entry.stamp == stamps[folder] != ""):
+            jobs.append(_Job(folder, thresholds, entry.digest if entry and folder in found else None))
+    fresh = {}
+    for folder, digest, summary in pool(_summarize, jobs):
+        found[folder] = summary or found[folder]
+        if digest and not found[folder].warnings:  # a warning names the path that the set was opened by
+            with contextlib.suppress(UnicodeError, OverflowError):
+                fresh[folder.name] = Entry(stamps[folder], digest, msgspec.msgpack.encode(found[folder]))
+    if cache and fresh:
+        cache.store(fresh)
+    return [found[folder] for folder in recordings.folders]
