@@ -6,7 +6,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 NEWER_PYTHONS := python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python)
 
-.PHONY: install demo pilot test lint check-docs test-real test-agents test-recipes bench bench-proxy bench-rules bench-scale clean
+.PHONY: install demo pilot test lint check-docs test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale clean
 
 # Without compiled files, each of the tests' many processes would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,7 +20,7 @@ pilot: .venv/.installed
 	$(BIN)/python examples/pilot/run.py
 
 test: .venv/.test .venv-mitm/.installed
-	PATH="$(BIN):$$PATH:$(CURDIR)/.venv-mitm/bin" $(BIN)/python -m pytest $(ARGS)
+	PATH="$(BIN):$$PATH:$(CURDIR)/.venv-mitm/bin" $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -42,6 +42,9 @@ test-agents: .venv/.test .venv-mini/.installed .venv-opencode/.installed
 
 test-recipes: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .venv-openhands .venv-aider .venv-npm)
 	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_recipes.py $(ARGS)
+
+test-ray: .venv/.test
+	$(OFFLINE) $(BIN)/python -m pytest tests/real/test_ray.py $(ARGS)
 
 bench: bench-proxy bench-rules bench-scale
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seamtap.analyze.auditing import asking, completeness, prose, recomputing, reconciling
 from seamtap.analyze.auditing.examining import Examined, Request, examine
-from seamtap.analyze.auditing.findings import Finding, finding, from_damage
+from seamtap.analyze.auditing.findings import Finding, as_row, finding, from_damage
 from seamtap.analyze.auditing.shelf import Shelf, write_archive
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.claims import CLAIMS_FORMAT, Claims, Evidence, Exclusion, evidence_names, unpublished, write_claims
@@ -24,7 +24,7 @@ from seamtap.recordings.reader import load_run
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted
 
-__all__ = ["Audit", "Finding", "check", "publish"]
+__all__ = ["Audit", "Finding", "as_json", "check", "publish"]
 
 PathLike = str | os.PathLike[str]
 
@@ -43,6 +43,12 @@ class Audit:
     unchecked: list[str] = field(default_factory=list)
     servers: list[Row] = field(default_factory=list)
     plan: Plan | None = None
+
+
+def as_json(audit: Audit) -> Row:
+    parts = ("digest", "files", "figures", "warnings", "exclusions", "basis", "tested", "unchecked", "servers")
+    verdict = {"ok": not audit.findings, "findings": list(map(as_row, audit.findings))}
+    return verdict | {part: getattr(audit, part) for part in parts}
 
 
 class _Reading:

@@ -46,9 +46,10 @@ def text_of(content: Any) -> str:
 
 
 def read_message(item: Json) -> Message:
-    kind, role, content = as_text(item.get("type")), as_text(item.get("role")), item.get("content")
+    role, content = as_text(item.get("role")), item.get("content")
     if role in ("tool", "function"):
-        return Message("tool", results=[ToolResult(as_text(item.get("tool_call_id")), text_of(content))])
+        return Message("tool", "", [], [ToolResult(as_text(item.get("tool_call_id")), text_of(content))])
+    kind = as_text(item.get("type"))
     if kind.endswith("_call_output"):
         return Message("tool", results=[ToolResult(as_text(item.get("call_id")), text_of(item.get("output")))])
     if not role and (kind == "reasoning" or kind.endswith("_call")):
@@ -77,7 +78,10 @@ class History:
 
     def __init__(self) -> None:
         self._pool: list[Blob] = []
-        self._messages: dict[int, Message] = {}
+        self._messages: list[Any] = []  # by pool number, where read
+        self._read_up_to: dict[int, int] = {}  # from the first number of a range
+        self._skeleton: tuple[str, Json] = ("", {})
+        self._tools: tuple[list[tuple[int, int]], list[str]] = ([], [])
         self._values: dict[int, Any] = {}
         self._distinct: dict[tuple[Any, ...], Message] = {}
 
@@ -88,37 +92,44 @@ class History:
             return self.prompt_of(call.request_json())
         # Parse only the text between the slices, with a marker where each group of them was.
         skeleton = "".join(part if isinstance(part, str) else f'{{"\\u0000":{n}}}' for n, part in enumerate(parts))
-        return self.prompt_of(as_object(parse(skeleton)), parts)
+        if skeleton != self._skeleton[0]:
+            self._skeleton = skeleton, as_object(parse(skeleton))
+        return self.prompt_of(self._skeleton[1], parts)
 
     def prompt_of(self, request: Json, parts: list[str | Slices] | None = None) -> Prompt:
-        def numbers(value: Any) -> list[int]:
-            found: list[int] = []
-            for marker in value if isinstance(value, list) else [value]:
-                place = as_object(marker).get("\0")
+        def ranges(value: Any) -> list[tuple[int, int]]:
+            found = []
+            for marker in value if type(value) is list else [value]:
+                place = marker.get("\0") if type(marker) is dict else None
                 part = parts[place] if parts and type(place) is int and 0 <= place < len(parts) else None
-                for first, last in part.slices if isinstance(part, Slices) else ():
-                    found += range(first, min(last + 1, len(self._pool)))
+                found += part.slices if type(part) is Slices else []
             return found
 
         def whole(name: str) -> Any:
-            values = [self._value(number) for number in numbers(request.get(name))]
-            return request.get(name) if not values else values if isinstance(request[name], list) else values[0]
+            if name not in request:
+                return None
+            pooled = (range(first, min(last + 1, len(self._pool))) for first, last in ranges(request[name]))
+            values = [self._value(number) for numbers in pooled for number in numbers]
+            return request[name] if not values else values if isinstance(request[name], list) else values[0]
 
         messages = []
         if system := text_of(whole("system") or whole("instructions")):
             messages.append(self._once(Message("system", system)))
         name = next((name for name in ("messages", "input", "prompt") if name in request), "")
         turns = request.get(name)
-        if isinstance(turns, list) and (pooled := numbers(turns)):
-            known = self._messages
-            messages += [known.get(number) or self._message(number) for number in pooled]
+        if isinstance(turns, list) and (pooled := ranges(turns)):
+            for first, last in pooled:
+                messages += self._range(first, min(last + 1, len(self._pool)))
         else:
             turns = whole(name)
             for turn in turns if isinstance(turns, list) else [turns]:
                 if isinstance(turn, str | dict):
                     messages.append(self._once(Message("user", turn) if isinstance(turn, str) else read_message(turn)))
         settings = {key: value for key, value in request.items() if not isinstance(value, dict | list) and key != name}
-        return Prompt(messages, [_tool_name(tool) for tool in as_objects(whole("tools"))], settings)
+        tools = ranges(request.get("tools"))
+        if not tools or tools != self._tools[0]:
+            self._tools = tools, [_tool_name(tool) for tool in as_objects(whole("tools"))]
+        return Prompt(messages, self._tools[1], settings)
 
     def _parse(self, number: int) -> Any:
         blob = self._pool[number]
@@ -129,13 +140,17 @@ class History:
             self._values[number] = self._parse(number)
         return self._values[number]
 
-    def _message(self, number: int) -> Message:
-        message = self._messages[number] = self._once(read_message(as_object(self._parse(number))))
-        return message
+    def _range(self, first: int, end: int) -> list[Message]:
+        messages = self._messages
+        messages += [None] * (end - len(messages))
+        for number in range(self._read_up_to.get(first, first), end):
+            messages[number] = messages[number] or self._once(read_message(as_object(self._parse(number))))
+            self._read_up_to[first] = number + 1
+        return messages[first:end]
 
     def _once(self, message: Message) -> Message:
-        calls = tuple((call.id, call.name, call.arguments) for call in message.tool_calls)
-        return self._distinct.setdefault((message.role, message.text, calls, *message.results), message)
+        calls = [(call.id, call.name, call.arguments) for call in message.tool_calls]
+        return self._distinct.setdefault((message.role, message.text, len(calls), *calls, *message.results), message)
 
 
 def newest(messages: list[Message]) -> list[Message]:

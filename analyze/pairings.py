@@ -61,7 +61,7 @@ def pairings(
         "spread": _spread(matrix, rows, columns),
         "ranks": _ranks(matrix, rows, columns),
         "overlap": _overlap(cells, columns),
-        "frontier": _frontier(matrix, points),
+        "frontier": frontier(matrix, points),
         "interaction": [_interaction(cells, seed)] if runs else [],
     }
     return [{"section": name, **row} for name, found in sections.items() for row in found]
@@ -136,7 +136,7 @@ def _overlap(cells: Cells, columns: str) -> list[Row]:
     return found
 
 
-def _frontier(matrix: list[Row], points: Sequence[ReferencePoint]) -> list[Row]:
+def frontier(matrix: list[Row], points: Sequence[ReferencePoint] = ()) -> list[Row]:
     """A cell is on the frontier if no other resolves as much for as few tokens, and is better at one of the two."""
     priced = [
         (cell["rate"], -cell["tokens_per_resolved"]) for cell in matrix if cell["tokens_per_resolved"] is not None

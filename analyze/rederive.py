@@ -9,10 +9,11 @@ from seamtap.recordings import jsonspans
 from seamtap.recordings.blobs import blocks_of
 from seamtap.recordings.codings import decode_body, is_identity
 from seamtap.recordings.dialects import api_of
+from seamtap.recordings.dialects.condensing import condensed
 from seamtap.recordings.errors import DamagedRecording, SeamtapError, TooLarge
 from seamtap.recordings.meter import Meter, request_fields
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import MAX_BODY_BYTES, Blob, Body, Slices
+from seamtap.recordings.records import MAX_BODY_BYTES, Blob, Body, Response, Slices
 
 # A few kilobytes can describe gigabytes. A run may unpack to, and have hashed, this many times its files' size.
 MAX_UNPACKING = 200
@@ -164,6 +165,8 @@ def _response(call: Call, allowance: Allowance) -> Iterator[tuple[str, object, o
         body = allowance.unpack(response.body)
         if not is_identity(coding := response.headers.get("content-encoding", "")):
             allowance.decode(body, coding)
+        elif meter.is_stream and call.request.api == "chat" and _confirms(body, response):
+            return
         meter.feed(body)
     except SeamtapError as error:
         if response.end != "too_large" or isinstance(error, Bomb):
@@ -171,6 +174,14 @@ def _response(call: Call, allowance: Allowance) -> Iterator[tuple[str, object, o
     meter.flush()
     for name, derived in meter.fields(response.end).items():
         yield name, getattr(response, name), derived
+
+
+def _confirms(body: bytes, response: Response) -> bool:
+    meter = Meter("chat", response.status, response.headers)
+    events = condensed(body)
+    for event in events or ():
+        meter.dialect.read_event(event)
+    return bool(events) and all(getattr(response, name) == value for name, value in meter.fields(response.end).items())
 
 
 def _brief(value: object) -> str:

@@ -22,6 +22,7 @@ _DIMENSIONS = {
 _REVIEW = ["review_minutes", "correction_minutes", "interventions", "accepted", "review_reason"]
 RESIDUAL_COLUMNS = ["labels", "tasks", "pairs", "clean_rate", "residual_rate", "gap", "interval"]
 RESIDUAL_COLUMNS += ["same_failures", "clean_passes", "untouched_files"]
+_BLOCK_MARK, _ESCAPED = re.compile(r"^(\s*\d*)([#+.)-])"), r"\1\\\2"  # or a note could start a heading or a list
 _DECISION = ["Decision", "Reasons, with the dimensions that mattered most", "Risks accepted", "Decided by, and when"]
 
 
@@ -101,27 +102,27 @@ def _card(card: Card, plan: Plan) -> Iterator[Block]:
     )
 
 
-def _protocol(plan: Plan) -> Iterator[Block]:
-    protocol = plan.protocol
+def protocol(plan: Plan) -> Iterator[Block]:
+    fixed = plan.protocol
     yield Block("heading", "Protocol")
     yield _facts(
         {
-            "Question": protocol.question or "none was stated",
+            "Question": fixed.question or "none was stated",
             "Fixed": f"{plan.time:%Y-%m-%d %H:%M} UTC, as {plan.digest}",
-            "Trials": f"{len(plan.trials):,}, with {counted(protocol.repetitions, 'repetition')}",
-            "Budget of a trial": _budget(protocol.budget),
-            "Disqualifiers": protocol.disqualifiers or "none",
+            "Trials": f"{len(plan.trials):,}, with {counted(fixed.repetitions, 'repetition')}",
+            "Budget of a trial": _budget(fixed.budget),
+            "Disqualifiers": fixed.disqualifiers or "none",
         }
     )
     models = [
         {"model": each.name, "served_as": each.id, "version": each.version, "price": msgspec.to_builtins(each.price)}
-        for each in protocol.models
+        for each in fixed.models
     ]
     yield _table(models, ["model", "served_as", "version", "price"])
-    for harness in protocol.harnesses:
+    for harness in fixed.harnesses:
         yield from _harness(harness, plan.versions.get(harness.name))
     yield Block("heading", "Task cards")
-    for card in protocol.tasks:
+    for card in fixed.tasks:
         yield from _card(card, plan)
 
 
@@ -180,7 +181,7 @@ def results(plan: Plan, card: Scorecard) -> Iterator[Block]:
 
 
 def blocks(plan: Plan, card: Scorecard) -> list[Block]:
-    return [*_protocol(plan), *_trials(card), *results(plan, card)]
+    return [*protocol(plan), *_trials(card), *results(plan, card)]
 
 
 def markdown(plan: Plan, card: Scorecard) -> str:
@@ -197,7 +198,7 @@ def _as_markdown(block: Block) -> str:
     if kind == "table":
         return render(content, "markdown")
     if kind == "list":
-        return "".join(f"- {markdown_text(item)}\n" for item in content)
+        return "".join(f"- {_BLOCK_MARK.sub(_ESCAPED, markdown_text(item))}\n" for item in content)
     if kind == "verbatim":
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
         return f"{fence}text\n{printable(content).rstrip()}\n{fence}\n"

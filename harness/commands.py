@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from seamtap.analyze.commands import ablating, auditing
+from seamtap.analyze.commands import ablating, auditing, reporting
 from seamtap.analyze.transcript import closing_line
 from seamtap.harness import events
 from seamtap.harness.digest.cells import CELLS, SEAMS, TEMPERAMENTS
@@ -115,7 +115,7 @@ def demo(
     cells: tuple[str, ...],
     temperament: str | None,
 ) -> None:
-    """Ablate the reference agent's six seams, then publish and check the result.
+    """Ablate the reference agent's six seams, then publish, check and report the result.
 
     By default the model is a scripted stand-in, so it needs no GPU, key or network.
     """
@@ -151,7 +151,9 @@ def demo(
         click.echo(f"\n$ seamtap {command.name} {place}")
         with command.make_context(command.name, ["--", str(out)], context) as inner:
             command.invoke(inner)
-    click.echo(f"\nRead a run with: seamtap show {place}/{run.name}")
+    click.echo(f"\n$ seamtap report {place} --out {place}/report.html")
+    context.invoke(reporting.report, folder=out, out=out / "report.html", where={})
+    click.echo(f"\nOpen {out / 'report.html'} in a browser, or read a run with: seamtap show {place}/{run.name}")
 
 
 @click.command()

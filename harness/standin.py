@@ -42,7 +42,7 @@ def _text_of(message: Json) -> str:
 
 
 @contextlib.contextmanager
-def stand_in(policy: Policy) -> Iterator[str]:
+def stand_in(policy: Policy, port: int = 0) -> Iterator[str]:
     """Serve `policy` on loopback. Yields the server's URL."""
 
     async def handle(client: web.BaseRequest) -> web.StreamResponse:
@@ -72,5 +72,5 @@ def stand_in(policy: Policy) -> Iterator[str]:
         body = "".join(f"data: {data}\n\n" for data in [*events, "[DONE]"])
         return web.Response(text=body, content_type="text/event-stream")
 
-    with serving(handle) as url:
+    with serving(handle, port) as url:
         yield url

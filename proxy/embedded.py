@@ -41,9 +41,9 @@ def loop_thread() -> Iterator[Callable[[Coroutine[Any, Any, Any]], Any]]:
 
 
 @contextlib.contextmanager
-def serving(handler: Handler) -> Iterator[str]:
-    """Serve `handler` on a free loopback port. Yields its URL."""
-    with bind("127.0.0.1", 0) as listening, loop_thread() as run:
+def serving(handler: Handler, port: int = 0) -> Iterator[str]:
+    """Serve `handler` on a loopback port, by default a free one. Yields its URL."""
+    with bind("127.0.0.1", port) as listening, loop_thread() as run:
         listener = Listener(handler, listening)
         run(listener.start())
         try:

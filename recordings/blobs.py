@@ -35,6 +35,11 @@ def blocks_of(blob: Blob) -> Iterator[bytes]:
         return
     size = 0
     try:
+        first = zlib.decompressobj(wbits=31)
+        block = first.decompress(blob.gzip, _BLOCK)
+        if first.eof and not first.unused_data:  # as nearly every blob is: one block
+            yield block
+            return
         with gzip.GzipFile(fileobj=io.BytesIO(blob.gzip)) as file:
             while block := file.read(_BLOCK):
                 if (size := size + len(block)) > MAX_BODY_BYTES:

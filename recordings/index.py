@@ -1,5 +1,6 @@
 """index.db: a row for each run and call. It is derived from the JSONL, and no figure is computed from it."""
 
+import importlib
 import os
 import sqlite3
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -18,16 +20,6 @@ from seamtap.recordings.reader import evidence_files, read_run, run_folders
 from seamtap.recordings.records import Request, Response
 from seamtap.recordings.rows import Row, request_columns, response_columns, run_columns
 from seamtap.recordings.tally import Tally
-
-# sqlite-utils imports pandas wherever that is installed, which alone would double a proxy's memory.
-_hides_pandas = "pandas" not in sys.modules
-if _hides_pandas:
-    sys.modules["pandas"] = None  # type: ignore[assignment]
-try:
-    from sqlite_utils import Database
-finally:
-    if _hides_pandas:
-        del sys.modules["pandas"]
 
 SCHEMA_VERSION = 1
 _TOKENS = dict.fromkeys(("prompt_tokens", "completion_tokens", "cached_tokens"), int)
@@ -77,6 +69,19 @@ class _Progress(msgspec.Struct):
     last_call: int = 0
 
 
+def load_sqlite_utils() -> Any:
+    """It is slow to import, and only a new index needs it. A proxy loads it first, so that no call waits for it."""
+    # It imports pandas wherever that is installed, which alone would double a proxy's memory.
+    hides_pandas = "pandas" not in sys.modules
+    if hides_pandas:
+        sys.modules["pandas"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("sqlite_utils")
+    finally:
+        if hides_pandas:
+            sys.modules.pop("pandas", None)
+
+
 def refresh(root: Path, runs: Iterable[str] | None = None, *, rebuild: bool = False) -> list[str]:
     """Bring the index up to date, for all runs or only the named ones. Returns why any run was left out."""
     path = root / names.INDEX
@@ -121,7 +126,7 @@ def _refresh(root: Path, runs: Iterable[str] | None) -> list[str]:
 def _create_if_new(db: sqlite3.Connection) -> bool:
     if db.execute("PRAGMA user_version").fetchone() == (SCHEMA_VERSION,):
         return False
-    with closing(Database(memory=True)) as schema:
+    with closing(load_sqlite_utils().Database(memory=True)) as schema:
         for table, (columns, key) in _TABLES.items():
             db.execute(f"DROP TABLE IF EXISTS {table}")
             db.execute(schema.create_table_sql(table, dict(columns), pk=key if len(key) > 1 else key[0]))

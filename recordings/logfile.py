@@ -71,6 +71,14 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def release(descriptor: int) -> None:
+    """Closing alone would leave the lock with any child that another thread is just starting."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    finally:
+        os.close(descriptor)
+
+
 class LogFile:
     """The one writer of a file. It creates the file, or continues it after passing its records to `replay`."""
 
@@ -134,7 +142,7 @@ class LogFile:
         os.fsync(self._descriptor)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        release(self._descriptor)
 
     def __enter__(self) -> Self:
         return self

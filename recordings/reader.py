@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any
 
@@ -155,8 +156,18 @@ def case_id(run: Run) -> str:
 
 def evidence_files(folder: Path) -> list[Path]:
     """A run's JSONL files, in the order they are read."""
-    fixed = [folder / names.WIRE, folder / names.RUN, folder / names.SERVER]
-    return [path for path in [*fixed, *sorted(folder.glob(names.GRADES))] if path.is_file()]
+    try:
+        with os.scandir(folder) as entries:
+            return [folder / name for name in in_reading_order(entry.name for entry in entries if entry.is_file())]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def in_reading_order(files: Iterable[str]) -> list[str]:
+    """Those of a run's files that hold records."""
+    present = set(files)
+    grades = sorted(name for name in present if fnmatchcase(name, names.GRADES) and "/" not in name)
+    return [name for name in (names.WIRE, names.RUN, names.SERVER) if name in present] + grades
 
 
 def read_run(folder: str | os.PathLike[str], *, calls: bool = True) -> Run:
@@ -236,11 +247,11 @@ def _add_statement(run: Run, record: Record, file: str, line: int) -> None:
 
 
 def is_run_folder(folder: Path) -> bool:
-    return (folder / names.WIRE).is_file() or (folder / names.RUN).is_file()
+    return os.path.isfile(f"{folder}/{names.WIRE}") or os.path.isfile(f"{folder}/{names.RUN}")
 
 
 def run_folders(root: Path) -> list[Path]:
-    return [folder for folder in sorted(root.iterdir()) if is_run_folder(folder)]
+    return [folder for name in sorted(os.listdir(root)) if is_run_folder(folder := root / name)]
 
 
 def attempt_folders(root: Path) -> list[Path]:

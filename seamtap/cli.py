@@ -1,15 +1,20 @@
 """The `seamtap` command: gathers each package's commands, and turns their errors into messages."""
 
+import contextlib
+from pathlib import Path
 from typing import Any
 
 import click
 
 from seamtap import __version__, pools
 from seamtap.analyze import commands as analyze
+from seamtap.analyze.commands import options, reporting
+from seamtap.analyze.commands.common import summaries
 from seamtap.harness import commands as harness
 from seamtap.proxy import commands as proxy
 from seamtap.recordings import commands as recordings
 from seamtap.recordings.errors import SeamtapError, WrongUsage
+from seamtap.recordings.reader import run_folders
 from seamtap.recordings.terminal import printable
 
 
@@ -35,9 +40,27 @@ class _Group(click.Group):
         return list(self.commands)  # in the order of use
 
 
+@click.command()
+@options.folder
+@click.option("--port", type=click.IntRange(0, 65535), default=8801, show_default=True, help="0 picks a free one.")
+@reporting.rows
+@reporting.columns
+def view(folder: Path, port: int, rows: str | None, columns: str | None) -> None:
+    """Serve the report on loopback. It loads runs on demand, and follows a study as it runs."""
+    from seamtap.viewer import Site, listening
+
+    site = Site(folder, rows, columns)
+    with listening(site, port) as server, contextlib.suppress(KeyboardInterrupt):
+        if run_folders(folder):
+            summaries(folder, {})  # into the cache, on every core
+        site.page()
+        click.echo(f"Open http://127.0.0.1:{server.server_port}/ in a browser. Ctrl-C stops it.")
+        server.serve_forever()
+
+
 @click.group(
     cls=_Group,
-    commands=[*harness.COMMANDS, *proxy.COMMANDS, *analyze.COMMANDS, *recordings.COMMANDS],
+    commands=[*harness.COMMANDS, *proxy.COMMANDS, *analyze.COMMANDS, view, *recordings.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "obj": pools},
 )
 @click.version_option(__version__, prog_name="seamtap")

@@ -1,10 +1,12 @@
 """Worker pools: threads for trials, processes for reading runs, or a Ray cluster for either."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
@@ -51,6 +53,20 @@ def for_runs(ray: str | None = None) -> contextlib.AbstractContextManager[Pool]:
     return contextlib.nullcontext(_on_all_cores)
 
 
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report
+    gc.freeze()
+    gc.set_threshold(20_000, 1, 1)  # a run's objects all live until it is done, so frequent searches find nothing
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
 def _on_all_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     until, done = time.monotonic() + _ALONE_SECONDS, 0
@@ -61,8 +77,7 @@ def _on_all_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> Itera
         executor = ProcessPoolExecutor(
             min(cores, len(rest)),
             multiprocessing.get_context("fork" if sys.platform == "linux" else None),
-            initializer=signal.signal,
-            initargs=(signal.SIGINT, signal.SIG_IGN),  # Ctrl-C is the parent's to report
+            _start_worker,
         )
         try:
             yield from executor.map(function, rest, chunksize=max(1, min(8, len(rest) // cores // 16)))

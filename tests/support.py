@@ -64,8 +64,8 @@ STREAM = [delta("hel"), delta("lo", "stop"), event({"choices": [], "usage": usag
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+def eventually(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

@@ -1,5 +1,7 @@
 import re
+import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -7,8 +9,9 @@ from pathlib import Path
 import duckdb
 import pytest
 
+from seamtap.cli import main
 from tests.builders import make_run
-from tests.support import ROOT
+from tests.support import ROOT, seamtap
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,17 +36,83 @@ def test_the_python_examples_run(upstream, tmp_path, monkeypatch, capsys):
     assert "greeting {'task': 'greet'} True" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("tool", ["jq", "sqlite-utils", "duckdb"])
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        return str(finder.getsockname()[1])
+
+
+GUIDES = {
+    "docs/teams.md": ["discount: ", "resolved", "monday", "OK: "],
+    "docs/auditing.md": ["holds: tokens cell=no_s6 is 4.4k", "holds: rate model=X", "excluded: naive.1"],
+    "docs/ablations.md": ["s3: With it, the rate is 100 points higher", "with_stall_stop"],
+}
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_guide_works_as_written(guide, tmp_path, stack):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    ports, script = {port: free_port() for port in ("8010", "8800")}, "set -e\n"
+    for block in blocks(guide, "sh"):
+        block = re.sub("|".join(ports), lambda found: ports[found[0]], block)
+        if "terminal; leave it running" not in block:
+            script += block
+            continue
+        server = stack.enter_context(
+            subprocess.Popen(f"exec {block}", shell=True, cwd=tmp_path, stdout=subprocess.PIPE)
+        )
+        stack.callback(server.terminate)
+        assert b"http://" in server.stdout.readline()
+    done = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [words for words in GUIDES[guide] if words not in done.stdout + done.stderr] == []
+
+
+def test_the_questions_of_the_analysis_page_are_answered(out, monkeypatch):
+    for harness in ("mini", "ours"):
+        make_run(out, "RUN" if harness == "mini" else harness, resolved=True, harness=harness, task="t")
+    monkeypatch.chdir(out.parent)
+    table = (ROOT / "docs/analyzing.md").read_text().split("## Importing")[0]
+    commands = re.findall(r"`seamtap ([^`]+)`", table)
+    assert len(commands) > 6
+    for command in commands:
+        seamtap(*shlex.split(command))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_that_a_page_shows_exists_with_its_options(page):
+    text = page.read_text().replace("\\\n", " ")
+    for name, rest in re.findall(
+        r"(?:`|^ *|&& |-- )seamtap ([a-z]+)((?:(?! -- |&&)[^`\n#])*)",
+        "\n".join([*re.findall(r"`seamtap [^`]+`", text), *re.findall(r"```sh\n(.*?)```", text, re.S)]),
+        re.M,
+    ):
+        known = {flag for each in main.commands[name].params for flag in (*each.opts, *each.secondary_opts)}
+        assert set(re.findall(r"(?<![\w-])--[a-z-]+", re.sub(r'"[^"]*"', "", rest))) <= known, name
+
+
+ANSWERS = {
+    "jq": ["1234", "hello", '"resolved":true'],
+    "duckdb": ["1234", "1239"],
+    "sqlite-utils": ["1234", "mini", "lost"],
+}
+
+
+@pytest.mark.parametrize("tool", ANSWERS)
 def test_the_query_recipes_work_on_a_torn_file(out, monkeypatch, tool):
-    with (make_run(out, "a", [(1234, 5)]) / "wire.jsonl").open("a") as file:
+    with (make_run(out, "a", [(1234, 5), None], True, harness="mini") / "wire.jsonl").open("a") as file:
         file.write('{"type":"requ')
     monkeypatch.chdir(out.parent)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    subprocess.run(["seamtap", "index", "runs"], check=True)
-    (recipe,) = [line for line in blocks("docs/format.md", "sh")[0].splitlines() if line.startswith(tool)]
+    seamtap("index", "runs")
+    seamtap("export", "parquet", "runs", "--out", "tables")
     if tool == "duckdb":
-        assert duckdb.sql(recipe.split('"')[1]).fetchall()[0][1] == 1234
+        answers = [str(duckdb.sql(query).fetchall()) for query in blocks("docs/queries.md", "sql")]
     elif not shutil.which(tool):
         pytest.skip(f"{tool} is not installed")
     else:
-        assert "1234" in subprocess.run(recipe, shell=True, capture_output=True, text=True, check=True).stdout
+        recipes = [block for block in blocks("docs/queries.md", "sh") if block.startswith(tool)]
+        answers = [
+            subprocess.run(each, shell=True, capture_output=True, text=True, check=True).stdout for each in recipes
+        ]
+    assert [expected for expected, answer in zip(ANSWERS[tool], answers, strict=True) if expected not in answer] == []

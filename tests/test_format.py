@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import stat
+import subprocess
 from typing import get_args
 
 import duckdb
@@ -148,3 +149,11 @@ def test_the_format_document_names_every_field():
     ]
     names = [field.name for kind in kinds for field in msgspec.structs.fields(kind)] + list(get_args(records.Ending))
     assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_a_closed_run_is_not_kept_locked_by_a_child_that_was_being_started(out):
+    with RunWriter(out, "run") as writer:
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[writer._wire._descriptor])
+    with child, RunWriter(out, "run") as writer:
+        writer.grade("test", True)
+    assert read_run(out / "run").resolved

@@ -96,7 +96,8 @@ def test_a_damaged_run_is_left_out_and_named(out):
 
 
 def test_the_proxy_does_not_load_pandas_and_leaves_it_importable():
-    script = "import sys, seamtap.cli, seamtap.proxy.server; print('pandas' in sys.modules); import pandas"
+    script = "import sys, seamtap.cli, seamtap.proxy.server as server; server.index.load_sqlite_utils(); "
+    script += "print('pandas' in sys.modules); import pandas"
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "False\n"
     )

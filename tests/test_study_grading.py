@@ -1,11 +1,10 @@
 """The right grade for whatever an agent does to its tree."""
 
-import json
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
+import duckdb
 import pytest
 
 from seamtap.analyze.behaviour.shell import programs_in
@@ -249,4 +248,7 @@ def test_a_review_adds_to_a_run_and_never_changes_its_grade(lab):
     keys = ("resolved", "review_minutes", "correction_minutes", "interventions", "accepted", "review_reason")
     assert [row[key] for key in keys] == [True, 4, 2.5, 0, False, "No test | <b>"]
     assert "| 4 | 2.5 | 0 | no | No test \\| \\<b\\> |" in seamtap("scorecard", lab.out).stdout
-    assert json.loads((lab.out / "plan.json").read_text())["trials"][0]["run"] == os.path.basename(run)
+    seamtap("export", "parquet", lab.out, "--out", lab.folder / "runs.parquet")
+    assert duckdb.sql(f"SELECT {', '.join(keys)}, attempt FROM '{lab.folder}/runs.parquet'").fetchall() == [
+        (True, 4, 2.5, 0, False, "No test | <b>", 1)
+    ]

@@ -179,8 +179,8 @@ def test_the_example_study_runs_with_one_command_and_ends_in_a_scorecard(out):
     done = subprocess.run([sys.executable, ROOT / "examples/pilot/run.py", out], capture_output=True, text=True)
     assert done.returncode == 0 and "warning: task" not in done.stderr, done.stderr
     assert "| plain | careful | 4 | 4 | 100.0% | 51.0% to 100.0% | 4 | 4 |" in done.stdout
-    assert "| plain | hasty | 1 | 1 | 0 | 0 | 0 | disqualified |" in done.stdout
-    assert "| plain | careful | 1 | 2 | 100.0% | 0.0% | -100.0% |" in done.stdout
+    assert "| plain | hasty | 1 | 1 | 2 | 0 | 0 | disqualified |" in done.stdout
+    assert "| plain | careful | 2 | 3 | 100.0% | 50.0% | -50.0% |" in done.stdout
     assert done.stdout.rstrip().endswith("Decided by, and when:")
     seamtap("publish", out)
     seamtap("check", out)

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.errors import DamagedRecording
 from seamtap.recordings.plan import INFRASTRUCTURE, Terms, grading_of, study_grade, terms_of
-from seamtap.recordings.reader import Run, load_run
+from seamtap.recordings.reader import Run, in_reading_order, load_run
 from seamtap.recordings.records import Packed
 
 _MAX_FINDINGS = 20  # of one run
@@ -56,8 +55,7 @@ def examine(request: Request) -> Examined:
     if names.WIRE not in shelf.sizes:
         result.findings.append(finding("evidence_incomplete", "is missing", shelf.root / names.WIRE))
         return result
-    grades = sorted(name for name in shelf.sizes if fnmatchcase(name, names.GRADES) and "/" not in name)
-    files = [name for name in (names.WIRE, names.RUN, names.SERVER, *grades) if name in shelf.sizes]
+    files = in_reading_order(shelf.sizes)
     try:
         with shelf.reading():
             run = load_run(shelf.root, files, shelf.opener)

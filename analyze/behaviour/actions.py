@@ -15,6 +15,7 @@ from seamtap.recordings.records import Choice
 
 MESSAGE = "message"  # the tool of a reply that asks for nothing
 
+_encode_sorted = json.JSONEncoder(sort_keys=True, ensure_ascii=False).encode
 _MAX_TEXT = 500_000
 _CALL_MARKUP = re.compile(
     r"<tool_call>|<function[= _]|\[TOOL_CALLS\]|<\|tool_call|<\|python_tag\|>|<invoke name=|tool.call.begin"
@@ -102,7 +103,7 @@ def tool_action(name: str, arguments: Json) -> Action:
 
 def _canonical(arguments: Json) -> str:
     try:
-        return json.dumps(arguments, sort_keys=True, ensure_ascii=False)
+        return _encode_sorted(arguments)
     except RecursionError:
         return ""
 

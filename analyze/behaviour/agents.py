@@ -94,6 +94,8 @@ STILL_RUNNING = re.compile(
     r"|^\W*(running|pending)\W*$",
     re.I,
 )
+# Each match of STILL_RUNNING has one of these, which are far quicker to look for.
+STILL_RUNNING_WORDS = ("running", "still ", "no new", "pending", "queued", "progress", "ready", "finished", "done")
 CONTEXT_OVERFLOW = re.compile(
     r"context.{0,20}(length|size|window)|prompt is too long|max_model_len|too many tokens", re.I
 )

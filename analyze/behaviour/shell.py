@@ -13,6 +13,9 @@ Kind = Literal["read", "search", "edit", "test", "command", "finish"]
 _MAX_COMMAND = 200_000
 _MAX_WORDS = 50
 _SUBSTITUTION = re.compile(r"\$\(([^()]+)\)")
+_PATH = re.compile(r"[\w./@~+][\w./@~+-]*")
+_NOT_A_PROGRAM = re.compile(r"\w+=|-|\d+[smh]?$")
+_IN_PLACE = re.compile(r"-[a-zA-Z]*i|--in-place")
 _HEREDOC = re.compile(r"""<<-?\s*["']?(\w+)["']?""")
 _TOKEN = re.compile(r"""[0-9&]?>>?&?|<+|[;&|\n()]+|(?:[^\s;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.S)
 _SCRIPT_WRITES = re.compile(r"""open\([^()\n]{0,200}["'][wa][bt+]?["']|\.write_text\(|writeFileSync\(""")
@@ -62,7 +65,7 @@ def effect_of(command: str) -> Effect:
     if first and first[0] in agents.SHELL_TOOLS:  # the lines after it are its text, not commands
         return _own_tool(first)
     script = _without_heredocs(command)
-    if agents.FINISHING_COMMAND.search(script):
+    if "echo" in script and agents.FINISHING_COMMAND.search(script):
         return Effect("finish")
     parts = list(_parts(script, command))
     kinds = {part.kind for part in parts} or {"command"}
@@ -84,7 +87,7 @@ def programs_in(command: str, depth: int = 0) -> Iterator[list[str]]:
             continue
         for place, word in enumerate(words):
             name, rest = word.rpartition("/")[2], words[place + 1 : place + _MAX_WORDS]
-            if not re.match(r"\w+=|-|\d+[smh]?$", word):
+            if not _NOT_A_PROGRAM.match(word):
                 yield [word, *rest]
                 if name in ("sh", "bash") and len(rest) > 1 and rest[0] in ("-c", "-lc") and depth < 5:
                     yield from programs_in(rest[1], depth + 1)
@@ -103,6 +106,8 @@ def _own_tool(words: list[str]) -> Effect:
 
 
 def _without_heredocs(command: str) -> str:
+    if "\n" not in command and "#" not in command:
+        return command
     kept, end = [], None
     for line in command.split("\n"):
         if end is not None:
@@ -134,13 +139,17 @@ def _parts(script: str, whole: str) -> Iterator[Effect]:
             words.append(token.strip("'\""))
 
 
+def _writes(script: str) -> bool:
+    return ("open(" in script or "write" in script) and _SCRIPT_WRITES.search(script) is not None
+
+
 @lru_cache(maxsize=1)  # asked once for each part of a command
 def _rewritten_files(script: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_QUOTED_PATH.findall(script)))[:20] if _SCRIPT_WRITES.search(script) else ()
+    return tuple(dict.fromkeys(_QUOTED_PATH.findall(script)))[:20] if _writes(script) else ()
 
 
 def _paths(words: list[str]) -> tuple[str, ...]:
-    return tuple(word for word in words if re.fullmatch(r"[\w./@~+][\w./@~+-]*", word) and not word.isdecimal())
+    return tuple(word for word in words if _PATH.fullmatch(word) and not word.isdecimal())
 
 
 def _program(words: list[str], whole: str) -> Effect | None:
@@ -148,7 +157,7 @@ def _program(words: list[str], whole: str) -> Effect | None:
     while start < len(words):
         if words[start] in _RUNNERS and words[start + 1 : start + 2] in (["run"], ["exec"]):
             start += 1
-        elif words[start] not in _PREFIXES and not re.match(r"\w+=|-|\d+[smh]?$", words[start]):
+        elif words[start] not in _PREFIXES and not _NOT_A_PROGRAM.match(words[start]):
             break
         start += 1
     if start >= len(words) or words[start] in (
@@ -166,7 +175,7 @@ def _program(words: list[str], whole: str) -> Effect | None:
         return None
     program, arguments = words[start].rpartition("/")[2].rstrip("0123456789."), words[start + 1 :]
     operands = [word for word in arguments if not word.startswith("-")]
-    if program in ("sed", "perl") and any(re.match(r"-[a-zA-Z]*i|--in-place", word) for word in arguments):
+    if program in ("sed", "perl") and any(_IN_PLACE.match(word) for word in arguments):
         return Effect("edit", _paths([word for word in operands if word and not word.startswith("s/")][-1:]))
     if program in ("apply_patch", "applypatch", "patch") or (program == "git" and operands[:1] == ["apply"]):
         return Effect("edit", patched_files(whole))
@@ -198,7 +207,7 @@ def _code(program: str, arguments: list[str], operands: list[str], whole: str) -
     ):
         return effect_of(arguments[1]) if whole.count(" -c ") + whole.count(" -lc ") < 10 else Effect("command")
     if is_inline and program in _INTERPRETERS:
-        if _SCRIPT_WRITES.search(whole):
+        if _writes(whole):
             return Effect("edit", _rewritten_files(whole))
         return Effect("command", runs_code=True)
     if operands[:1] == ["pip"]:

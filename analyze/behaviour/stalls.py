@@ -1,16 +1,15 @@
 """The stall rules. docs/metrics.md states each, with its measured precision and recall."""
 
-import re
 from collections import deque
 from dataclasses import dataclass, field, fields
 from typing import Literal, NamedTuple, Self
 
 from seamtap.analyze.behaviour.actions import MESSAGE
+from seamtap.analyze.behaviour.outcomes import Outcomes
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.recordings.errors import WrongUsage
 
 StallKind = Literal["repeat", "cycle", "error_streak", "no_progress"]
-_NUMBER = re.compile(r"[0-9]+")
 NUDGE = "You are repeating yourself without making progress. Do something different, or give your final answer now."
 
 
@@ -79,6 +78,7 @@ class StallDetector:
         self._actions: set[int] = set()
         self._results: set[int] = set()
         self._lines: set[int] = set()
+        self._outcomes = Outcomes()
         self._has_waited = False
         self.ongoing: Stall | None = None
         self._unrecovered: list[Stall] = []
@@ -93,10 +93,9 @@ class StallDetector:
         if step.kind == "finish" and step.result is None:
             return None
         action = hash((step.action.tool, step.action.text))
-        # No list of masks is complete, and a command that fails again with other numbers has still failed again.
-        outcome = _NUMBER.sub("#", step.stable_result or "") if step.failed and step.result else step.stable_result
+        outcome = self._outcomes.number(step)
         seen = _Seen(step, action, hash((action, outcome)))
-        is_new_action, is_progress = action not in self._actions, self._is_progress(step, action, hash(outcome))
+        is_new_action, is_progress = action not in self._actions, self._is_progress(step, action, outcome)
         self._actions.add(action)
         if follows_wait and not is_new_action and not is_progress and step.kind != "edit" and not step.rejected:
             step.polling = True  # the look that the wait was for

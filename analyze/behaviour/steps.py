@@ -82,8 +82,13 @@ class Step:
         self.failed = bool(self.failed) or self.rejected
         # Source code may say "still running" too, so only a command's or a status file's words count.
         is_status = self.kind == "read" and len(raw) < 400 and not any(map(_SOURCE_FILE.search, self.files))
-        is_waiting = (is_status or self.kind in ("command", "test")) and agents.STILL_RUNNING.search(raw[-400:])
+        is_waiting = (is_status or self.kind in ("command", "test")) and _is_still_running(raw[-400:])
         self.polling = not self.rejected and (action.effect.waits or bool(is_waiting))
+
+
+def _is_still_running(tail: str) -> bool:
+    lowered = tail.lower()
+    return any(word in lowered for word in agents.STILL_RUNNING_WORDS) and bool(agents.STILL_RUNNING.search(tail))
 
 
 def unwrap(result: str) -> tuple[str, int | None]:

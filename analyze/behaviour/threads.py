@@ -56,8 +56,10 @@ class Turn:
 
 
 def _opening(messages: list[Message]) -> list[Message]:
-    first_user = next((place for place, message in enumerate(messages) if message.role == "user"), len(messages))
-    return messages[: first_user + 1]
+    for place, message in enumerate(messages):
+        if message.role == "user":
+            return messages[: place + 1]
+    return messages
 
 
 def _is_same_agent(one: Prompt, other: Prompt) -> bool:
@@ -124,20 +126,20 @@ class Threader:
         if "previous_response_id" in prompt.settings or not prompt.messages:  # the history is on the server
             return bool(body and earlier and body.sha256 == earlier.sha256)
         # An agent that keeps only its latest turns sends the same prompt again when it loops. That is no retry.
-        is_window = any(choice.text.strip() == _last_said(prompt.messages) for choice in turn.choices if choice.text)
-        return turn.prompt.messages == prompt.messages and not is_window
+        return turn.prompt.messages == prompt.messages and not any(
+            choice.text.strip() == _last_said(prompt.messages) for choice in turn.choices if choice.text
+        )
 
     def _answered(self, earlier: list[Turn], prompt: Prompt, call: Call) -> Thread | None:
         """The thread whose reply this request carries back, with its results."""
         latest = newest(prompt.messages)
         identifiers = {result.call_id for message in latest for result in message.results}
-        said = _last_said(prompt.messages)
-        opening = _opening(prompt.messages)
 
         def is_echoed(turn: Turn, choice: Choice) -> bool:
             if choice.tool_calls:
                 return any(each.id in identifiers for each in choice.tool_calls)
             assert turn.prompt  # a summary that another prompt wrote may come back as the model's own words
+            said, opening = _last_said(prompt.messages), _opening(prompt.messages)
             is_related = _is_same_agent(turn.prompt, prompt) or _opening(turn.prompt.messages)[-1:] == opening[-1:]
             return choice.text.strip() == said and is_related and (bool(prompt.tools) == bool(turn.prompt.tools))
 
@@ -145,9 +147,12 @@ class Threader:
         if not matches:
             return None
         # Ids and texts can recur across conversations.
-        turn, choice = next(
-            (m for m in matches if m[0].prompt and _opening(m[0].prompt.messages) == opening), matches[0]
+        alike = (
+            [m for m in matches if m[0].prompt and _opening(m[0].prompt.messages) == _opening(prompt.messages)]
+            if matches[1:]
+            else []
         )
+        turn, choice = (alike or matches)[0]
         if turn is not turn.thread.turns[-1] and turn.thread.turns[-1].choices and not turn.thread.resends_history:
             turn.thread = self._fork(turn, prompt)
         turn.thread.resends_history = True

@@ -1,5 +1,12 @@
 """The commands that read recordings."""
 
-from seamtap.analyze.commands import ablating, analysing, auditing, deciding, reading
+from seamtap.analyze.commands import ablating, analysing, auditing, deciding, reading, reporting
 
-COMMANDS = [*reading.COMMANDS, *analysing.COMMANDS, *ablating.COMMANDS, *deciding.COMMANDS, *auditing.COMMANDS]
+COMMANDS = [
+    *reading.COMMANDS,
+    *analysing.COMMANDS,
+    *ablating.COMMANDS,
+    *deciding.COMMANDS,
+    *reporting.COMMANDS,
+    *auditing.COMMANDS,
+]

@@ -7,7 +7,6 @@ import click
 
 from seamtap.analyze import audit, custom
 from seamtap.analyze.auditing import reconciling
-from seamtap.analyze.auditing.findings import as_row
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import note_gaps, workers
@@ -143,9 +142,7 @@ def check(
     for message in _some(result.warnings):
         warn(message)
     if form == "json":
-        parts = ("digest", "files", "figures", "warnings", "exclusions", "basis", "tested", "unchecked", "servers")
-        verdict = {"ok": not result.findings, "findings": list(map(as_row, result.findings))}
-        click.echo(json.dumps(verdict | {part: getattr(result, part) for part in parts}, indent=2))
+        click.echo(json.dumps(audit.as_json(result), indent=2))
     elif result.findings:
         found = _some([f"{each.kind.replace('_', ' ')}: {each.message}" for each in result.findings])
         click.echo("\n".join([*found, f"FAILED: {counted(len(result.findings), 'finding')}"]))

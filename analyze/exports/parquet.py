@@ -29,9 +29,10 @@ def write_parquet(rows: Sequence[Row], path: Path) -> None:
 
 
 def _type_of(key: str) -> "pyarrow.DataType":
-    if key in ("stream", "lower_bound", "resolved", "failed", "rejected", "polling"):
+    if key in ("stream", "lower_bound", "resolved", "failed", "rejected", "polling", "accepted"):
         return pyarrow.bool_()
-    if key.endswith(("_ms", "_growth")):
+    if key.endswith(("_ms", "_growth", "_minutes", "seconds", "cost")):
         return pyarrow.float64()
     counts = ("tokens", "call", "calls", "step", "steps", "status", "thread", "code", "polls", "retries", "subagents")
-    return pyarrow.int64() if key.endswith((*counts, "compactions", "context")) else pyarrow.string()
+    more = ("compactions", "context", "files_changed", "tool_failures", "attempt", "interventions")
+    return pyarrow.int64() if key.endswith((*counts, *more)) else pyarrow.string()

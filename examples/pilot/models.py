@@ -1,6 +1,13 @@
-"""Two scripted models. `careful` reproduces a problem and looks for all of it; `hasty` makes its first guess."""
+"""Two scripted models. `careful` reproduces a problem and looks for all of it; `hasty` makes its first guess.
 
-from seamtap.harness.standin import tool_call
+To serve them: python models.py PORT
+"""
+
+import contextlib
+import signal
+import sys
+
+from seamtap.harness.standin import stand_in, tool_call
 from seamtap.recordings.jsonvalues import Json
 
 Step = tuple[str, dict[str, str]]
@@ -36,7 +43,7 @@ SCRIPTS: dict[str, dict[str, tuple[list[Step], str]]] = {
     },
     "subtotal": {
         "careful": ([bash("cat cart.py"), CALL, DEFINE, TEST], "Moved."),
-        "hasty": ([CALL, DEFINE], "Moved."),
+        "hasty": ([CALL], "Moved."),
     },
     "one cent": {
         "careful": ([bash("cat cart.py prices.py")], "tax() cuts off the fraction where it should round."),
@@ -48,11 +55,20 @@ SCRIPTS: dict[str, dict[str, tuple[list[Step], str]]] = {
 def policy(request: Json) -> Json:
     messages = request["messages"]
     prompt = next(message["content"] for message in messages if message["role"] == "user")
-    steps, answer = next(script for word, script in SCRIPTS.items() if word in prompt)[request["model"]]
+    script = next((script for word, script in SCRIPTS.items() if word in prompt), {})
+    steps, answer = script.get(request["model"], ([], "I am a script, and know only the shop's four tasks."))
     results = [message["content"] for message in messages if message["role"] == "tool"]
     if results and results[0].split()[-1] == "900":  # an inherited tree can look fixed
         return {"role": "assistant", "content": "I cannot reproduce it: the discount is right."}
+    if "NameError" in str(messages[-1]["content"]) and messages[-1]["role"] == "user":  # the harness's check failed
+        return tool_call(request, DEFINE[0], **DEFINE[1])
     if len(results) < len(steps):
         tool, arguments = steps[len(results)]
         return tool_call(request, tool, **arguments)
     return {"role": "assistant", "content": answer}
+
+
+if __name__ == "__main__":
+    with stand_in(policy, int(sys.argv[1])) as url, contextlib.suppress(KeyboardInterrupt):
+        print(f"Serving the scripted models careful and hasty at {url}", flush=True)
+        signal.pause()

@@ -18,7 +18,7 @@ from seamtap.harness.study.validation import validate
 from seamtap.harness.study.workspace import remove_abandoned
 from seamtap.recordings import index
 from seamtap.recordings.errors import RunLocked, SeamtapError
-from seamtap.recordings.logfile import require_writable_set
+from seamtap.recordings.logfile import release, require_writable_set
 from seamtap.recordings.plan import PLAN_FORMAT, Plan, Trial, read_plan, write_plan
 from seamtap.recordings.reader import run_folders
 from seamtap.recordings.records import now
@@ -44,7 +44,7 @@ def _locked(out: Path) -> Iterator[None]:
             raise RunLocked(f"another study is running in {out}") from None
         yield
     finally:
-        os.close(descriptor)
+        release(descriptor)
 
 
 def run_study(

@@ -1,0 +1,36 @@
+"""Which results are the same, once their durations, times and ids are masked."""
+
+import re
+import string
+
+from seamtap.analyze.behaviour.steps import Step
+
+_NUMBER = re.compile(r"[0-9]+")
+_MASKABLE = (string.ascii_letters + string.digits + "_.,:+-/# ").encode() + bytes(range(128, 256))
+
+
+def _masked(step: Step) -> int:
+    # No list of masks is complete, and a command that fails again with other numbers has still failed again.
+    stable = step.stable_result or ""
+    return hash(_NUMBER.sub("#", stable) if step.failed else stable)
+
+
+class Outcomes:
+    """Masking is slow, so only results with the same lines and punctuation are masked and compared."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, Step] = {}
+        self._first_masked: dict[int, int] = {}
+
+    def number(self, step: Step) -> int:
+        """The same for two steps with the same result."""
+        if step.result is None:
+            return hash(None)
+        shape = hash(step.result.encode(errors="replace").translate(None, _MASKABLE))
+        first = self._first.setdefault(shape, step)
+        if (first.result, first.kind, first.failed) == (step.result, step.kind, step.failed):
+            return shape
+        if shape not in self._first_masked:
+            self._first_masked[shape] = _masked(first)
+        masked = _masked(step)
+        return shape if masked == self._first_masked[shape] else hash((shape, masked))

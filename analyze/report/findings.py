@@ -1,0 +1,110 @@
+"""The sentences that a report opens with. Each is of a figure further down, and leads to its runs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from seamtap.analyze import stats
+from seamtap.analyze.compare import compare
+from seamtap.analyze.overview import figures
+from seamtap.analyze.report.layout import Layout, name_of
+from seamtap.analyze.scorecard import Scorecard
+from seamtap.analyze.tables import shown
+from seamtap.recordings.rows import Row
+from seamtap.recordings.terminal import counted
+
+_MOST = 3  # sentences of one kind
+
+
+class Sentence(NamedTuple):
+    text: str
+    link: str | None = None
+
+
+def _points(row: Row, key: str) -> str:
+    low, high = row["interval"]
+    return f"{row[key] * 100:+.0f} points (95% interval {low * 100:+.0f} to {high * 100:+.0f})"
+
+
+def findings(layout: Layout, card: Scorecard | None) -> list[Sentence]:
+    whole = figures(layout.runs)
+    sentences = [*_resolution(layout, whole), *_differences(layout), *_seams(layout)]
+    if card:
+        out = [name_of(gate["labels"]) for gate in card.gates if gate["cleared"] is False]
+        said = f"Disqualified: {', '.join(out)}." if out else "No candidate broke a rule of the protocol."
+        sentences.append(Sentence(said, "#runs?only=violations" if out else None))
+    for row in sorted(layout.residual, key=lambda row: row["gap"])[:1]:
+        said = f"On inherited, failed trees, {name_of(row['labels'])} differed from its clean rate by "
+        said += _points(row, "gap")
+        said += f", on {counted(row['tasks'], 'task')}." + " No candidate fared worse." * bool(layout.residual[1:])
+        sentences.append(Sentence(said, layout.link(row["labels"] | {"start": "residual"})))
+    return [*sentences, *_behaviour(layout, whole)]
+
+
+def _resolution(layout: Layout, whole: Row) -> Iterator[Sentence]:
+    if whole["rate"] is None:
+        yield Sentence(f"None of the {counted(whole['runs'], 'run')} is graded, so there is no rate.", layout.link())
+        return
+    graded = whole["runs"] - whole["ungraded"]
+    said = f"{whole['resolved']:,} of {counted(graded, 'graded run')} resolved, on {counted(whole['tasks'], 'task')}."
+    yield Sentence(
+        said + (f" Another {whole['ungraded']:,} have no grade." if whole["ungraded"] else ""), layout.link()
+    )
+    cells = [cell for cell in layout.cells if cell["rate"] is not None]
+    top, bottom = (pick(cell["rate"] for cell in cells) for pick in (max, min))
+    if top > bottom:
+        ends = [[layout.name(cell["labels"]) for cell in cells if cell["rate"] == rate] for rate in (bottom, top)]
+        low, high = (names[0] + (f" and {len(names) - 1} more" if names[1:] else "") for names in ends)
+        yield Sentence(f"Resolution ranges from {bottom:.0%} ({low}) to {top:.0%} ({high}).")
+    priced = [cell for cell in cells if cell["tokens_per_resolved"] and not cell["lower_bound"]]
+    if len({round(cell["tokens_per_resolved"]) for cell in priced}) > 1:
+        cheap, dear = (pick(priced, key=lambda cell: cell["tokens_per_resolved"]) for pick in (min, max))
+        low, high = (f"{shown(cell, 'tokens_per_resolved')} ({layout.name(cell['labels'])})" for cell in (cheap, dear))
+        yield Sentence(f"Tokens for each resolved run range from {low} to {high}.")
+
+
+def _differences(layout: Layout) -> Iterator[Sentence]:
+    """Against the first in name order. A baseline chosen for its result would flatter the others."""
+    for factor in layout.by:
+        levels = list(dict.fromkeys(cell["labels"][factor] for cell in layout.cells if cell["labels"][factor]))
+        if len(levels) < 2 or (factor == "cell" and layout.seams):
+            continue
+        others = [label for label in layout.by if label != factor]
+        rows = [row for row in compare(layout.runs, factor, levels[0], others) if row["tasks"]]
+        shown_rows = sorted((row for row in rows if row["p_holm"] < stats.ALPHA), key=lambda row: row["p_holm"])
+        for row in shown_rows[:_MOST]:
+            setting = f"With {name_of(row['labels'])}, " if any(map(layout.varies, others)) else ""
+            said = f"{setting}{row['level']} differs from {levels[0]} by {_points(row, 'difference')}."
+            yield Sentence(said, layout.link(row["labels"] | {factor: row["level"]}))
+        if shown_rows[_MOST:]:
+            yield Sentence(f"So do {len(shown_rows) - _MOST} more of the {len(rows)} comparisons by {factor}.")
+        elif rows and not shown_rows:
+            yield Sentence(f"Task by task, no {factor} is shown to differ from {levels[0]}. They may still differ.")
+
+
+def _seams(layout: Layout) -> Iterator[Sentence]:
+    moved = [row for row in layout.seams if row["verdict"] != "not_exercised"]
+    for row in sorted(moved, key=lambda row: -abs(row["difference"] or 0))[:_MOST]:
+        setting = "".join(f"{value}, " for key, value in row["labels"].items() if key != "cell")
+        yield Sentence(f"Seam {setting}{row['seam']}. {row['reading']}", layout.link(row["labels"]))
+    if idle := sorted({row["seam"] for row in layout.seams} - {row["seam"] for row in moved}):
+        yield Sentence(f"These seams never had a turn, so the runs say nothing about them: {', '.join(idle)}.")
+
+
+def _behaviour(layout: Layout, whole: Row) -> Iterator[Sentence]:
+    if whole["stalled_runs"]:
+        said = f"{counted(whole['stalled_runs'], 'run')} stalled, by repeating an action or getting nowhere."
+        yield Sentence(said, layout.link(only="stalled"))
+    failures = Counter({name: count for name, count in whole["failures"].items() if name != "undetermined"})
+    for name, count in failures.most_common(1):
+        said = (
+            f"The commonest known cause of failure is \u201c{name.replace('_', ' ')}\u201d, in {counted(count, 'run')}."
+        )
+        yield Sentence(said, layout.link(failure=name))
+    if any(run.label("model") == "stand-in" for run in layout.runs):
+        yield Sentence("The stand-in model is a script: its figures say nothing about any real model.")
+    if whole["lower_bound"] and whole["tokens"]:
+        yield Sentence("Some runs lack token counts, so totals marked >= are lower bounds.")
+    for label in ("harness", "cell", "model"):
+        if label not in layout.by and layout.varies(label):
+            yield Sentence(f"The figures pool runs that differ in their {label}; --where chooses one.")

@@ -1,0 +1,153 @@
+"""The page itself. Recorded text reaches it only escaped by a template, or as JSON that is shown as text."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from seamtap import __version__
+from seamtap.analyze import scorecard_text
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.pool import Pool, in_turn
+from seamtap.analyze.report.findings import findings
+from seamtap.analyze.report.layout import Layout
+from seamtap.analyze.report.sections import sections
+from seamtap.analyze.report.timeline import timeline
+from seamtap.analyze.scorecard import scorecard
+from seamtap.analyze.summary import Summary
+from seamtap.recordings.reader import read_run
+from seamtap.recordings.rows import Row
+from seamtap.recordings.terminal import one_line, printable
+
+_HERE = Path(__file__).parent
+_LISTED = ("resolved", "ended", "failure", "violations", "calls", "tokens", "lower_bound", "seconds", "peak_context")
+_BATCH = 32
+
+
+@dataclass
+class AuditState:
+    verdict: str  # passed, failed, unpublished or running
+    summary: str
+    lines: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, report: Row) -> "AuditState":
+        """From the result of `check`, as JSON."""
+        lines = [f"{each['kind'].replace('_', ' ')}: {each['message']}" for each in report["findings"]]
+        lines += [f"Excluded from every figure: {each['run']} ({each['reason']})" for each in report["exclusions"]]
+        lines += [*report["warnings"], *(f"Unchecked: {each}" for each in report["unchecked"])]
+        lines = [*lines[:20], *([f"and {len(lines) - 20:,} more"] if lines[20:] else [])]
+        if report["findings"]:
+            return cls("failed", "The audit FAILED. Do not rely on the figures below.", lines)
+        counts = (
+            f"{report['files']:,} files are unchanged, and {report['figures']:,} published figures follow from them"
+        )
+        return cls("passed", f"The audit passed: {counts}. Its digest is {report['digest']}.", lines)
+
+
+UNPUBLISHED = AuditState("unpublished", "Not audited: these recordings are not published, so nothing pins them.")
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    def inert(value: Any) -> Any:
+        return printable(value) if type(value) is str else value
+
+    loader = jinja2.FileSystemLoader(_HERE)
+    return jinja2.Environment(loader=loader, autoescape=True, finalize=inert, undefined=jinja2.StrictUndefined)
+
+
+def overview_html(layout: Layout, audit: AuditState) -> str:
+    plan, has_runs = layout.plan, bool(layout.all_runs)
+    card = scorecard(plan, layout.all_runs) if plan and layout.has_scorecard else None
+    return (
+        _templates()
+        .get_template("overview.html")
+        .render(
+            question=plan.protocol.question if plan else "",
+            audit=audit,
+            findings=findings(layout, card) if has_runs else [],
+            caveats=card.caveats if card else [],
+            sections=list(sections(layout)) if has_runs else [],
+            results=list(scorecard_text.results(plan, card)) if plan and card else [],
+            protocol=list(scorecard_text.protocol(plan)) if plan else [],
+        )
+    )
+
+
+def run_list(runs: Sequence[Summary]) -> list[Row]:
+    return [
+        {
+            "run": run.name,
+            "labels": run.row["labels"] | ({"model": model} if (model := run.label("model")) else {}),
+            **{key: run.row[key] for key in _LISTED},
+            "stalls": [
+                [one_line(stall["kind"]), stall["first_call"], stall["last_call"]] for stall in run.row["stalls"]
+            ],
+            "failure_evidence": printable(run.row["failure_evidence"] or ""),
+        }
+        for run in runs
+    ]
+
+
+def _as_script(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _encoded_timeline(thresholds: Thresholds | None, folder: Path) -> tuple[str, str]:
+    run = read_run(folder)
+    return run.name, _as_script(timeline(run, thresholds))
+
+
+def timelines(
+    runs: Sequence[Summary],
+    folders: dict[str, Path],
+    max_bytes: int,
+    thresholds: Thresholds | None,
+    pool: Pool = in_turn,
+) -> Iterator[tuple[str, str]]:
+    """As many as fit. Stalled runs come first, and then the other failures."""
+    ordered = sorted(runs, key=lambda run: (not run.row["stalls"], run.resolved is not False))
+    for start in range(0, len(ordered), _BATCH):
+        batch = ordered[start : start + _BATCH]
+        found = dict(pool(partial(_encoded_timeline, thresholds), [folders[run.name] for run in batch]))
+        fitted = False
+        for run in batch:
+            if len(found[run.name]) <= max_bytes:
+                max_bytes, fitted = max_bytes - len(found[run.name]), True
+                yield run.name, found[run.name]
+        if not fitted:
+            return
+
+
+def page_html(title: str, overview: str, runs: list[Row], embedded: dict[str, str] | None, version: str = "") -> str:
+    """With `embedded` timelines it stands alone. Without, it asks the server that sent it."""
+    script, style = ((_HERE / name).read_text(encoding="utf-8") for name in ("report.js", "report.css"))
+    allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{allowed}'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'"
+    )
+    pairs = ",".join(f"[{_as_script(name)},{text}]" for name, text in (embedded or {}).items())
+    data = _as_script({"runs": runs, "live": embedded is None, "version": version})
+    return (
+        _templates()
+        .get_template("page.html")
+        .render(
+            title=title,
+            release=__version__,
+            policy=policy + ("; connect-src 'self'" if embedded is None else ""),
+            **{
+                name: Markup(text)
+                for name, text in {"overview": overview, "data": data, "timelines": f"[{pairs}]"}.items()
+            },
+            script=Markup(script),
+            style=Markup(style),
+        )
+    )

@@ -1,0 +1,61 @@
+"""A report as one file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from seamtap.analyze import audit
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.claims import read_claims
+from seamtap.analyze.pool import Pool, in_turn
+from seamtap.analyze.report.layout import Layout
+from seamtap.analyze.report.page import UNPUBLISHED, AuditState, overview_html, page_html, run_list, timelines
+from seamtap.analyze.selection import select
+from seamtap.analyze.sets import summarize_set
+from seamtap.recordings import names
+from seamtap.recordings.documents import replace_file
+from seamtap.recordings.errors import SeamtapError, WrongUsage
+from seamtap.recordings.plan import read_plan
+from seamtap.recordings.reader import RecordingSet
+
+
+class Written(NamedTuple):
+    runs: int
+    timelines: int
+    audit: str
+
+
+def write_report(
+    folder: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    where: Mapping[str, str] | None = None,
+    rows: str | None = None,
+    columns: str | None = None,
+    max_mb: int = 15,
+    pool: Pool = in_turn,
+) -> Written:
+    """A published set is audited, and its figures then come from that reading, under its exclusions and thresholds."""
+    recordings, out = RecordingSet(folder), Path(out)
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise WrongUsage(f"the report is an HTML file, so its name must end in .html, unlike {out}")
+    if any(out.resolve().is_relative_to(each.resolve()) for each in recordings.folders):
+        raise WrongUsage(f"{out} is inside a run's folder, which holds evidence only")
+    root, state, thresholds = recordings.root, UNPUBLISHED, None
+    if (root / names.CLAIMS).exists():
+        checked = audit.check(root, pool=pool)
+        state, runs, plan = AuditState.of(audit.as_json(checked)), checked.runs, checked.plan
+        thresholds = Thresholds(**read_claims(root).stall)
+    else:
+        runs, plan = summarize_set(root, pool=pool), read_plan(root)
+    if not (runs := select(runs, where or {})) and where:
+        raise SeamtapError("no run was chosen, so no report was written")
+    # A scorecard of some of a study's runs could clear a candidate that the others disqualify.
+    layout = Layout(runs, plan, rows, columns, has_scorecard=not where)
+    folders = {Path(os.path.abspath(each)).name: each for each in recordings.folders}
+    embedded = dict(timelines(runs, folders, max_mb << 20, thresholds, pool))
+    title = " ".join([root.resolve().name, *(f"{key}={value}" for key, value in (where or {}).items())])
+    out.parent.mkdir(parents=True, exist_ok=True)
+    replace_file(out, page_html(title, overview_html(layout, state), run_list(runs), embedded).encode())
+    return Written(len(runs), len(embedded), state.verdict)
