@@ -1,8 +1,9 @@
 """Publishing a set's figures, and checking them against its JSONL alone."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -11,7 +12,16 @@ from seamtap.analyze.auditing.examining import Examined, Request, examine
 from seamtap.analyze.auditing.findings import Finding, as_row, finding, from_damage
 from seamtap.analyze.auditing.shelf import Shelf, write_archive
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.claims import CLAIMS_FORMAT, Claims, Evidence, Exclusion, evidence_names, unpublished, write_claims
+from seamtap.analyze.claims import (
+    CLAIMS_FORMAT,
+    Claims,
+    Evidence,
+    Exclusion,
+    evidence_names,
+    read_claims,
+    unpublished,
+    write_claims,
+)
 from seamtap.analyze.custom import Metrics
 from seamtap.analyze.pool import Pool, in_turn
 from seamtap.analyze.summary import Summary
@@ -26,6 +36,7 @@ from seamtap.recordings.terminal import counted
 
 __all__ = ["Audit", "Finding", "as_json", "check", "publish"]
 
+_DESKTOP_LITTER = ("Thumbs.db", "desktop.ini")
 PathLike = str | os.PathLike[str]
 
 
@@ -94,11 +105,14 @@ class _Reading:
     def _counted(self, excluded: Mapping[str, str]) -> list[Examined]:
         return [run for run in self.examined if run.folder not in excluded and not completeness.is_attempt(run)]
 
+    def import_gaps(self, exclusions: Sequence[Exclusion]) -> list[Finding]:
+        runs = self._counted({each.run: each.reason for each in exclusions})
+        return list(completeness.against_sources(self.shelf.root, runs))
+
     def gaps(self, plan: Plan | None, exclusions: Sequence[Exclusion], exclusive: bool) -> list[Finding]:
-        """What is absent or extra: against the plan, against an import's own totals, and against the server."""
+        """What is absent or extra, against the plan and against the server."""
         root, excluded = self.shelf.root, {each.run: each.reason for each in exclusions}
         found = list(completeness.against_plan(root, plan, self.examined, excluded)) if plan else []
-        found += completeness.against_sources(root, self._counted(excluded))
         if plan is None and any(run.terms for run in self.examined if run.folder):
             found.append(
                 finding("evidence_incomplete", "is missing, though these runs are a study's", root / names.PLAN)
@@ -140,7 +154,9 @@ def publish(
     reading = _Reading(shelf, Request("", shelf, thresholds, metrics, True), pool)
     audit, exclusions = reading.audit, _exclusions(reading, exclude or {})
     evidence = reading.evidence(exclusions)
-    audit.findings += reading.gaps(audit.plan, exclusions, False) if reading.is_sound else []
+    audit.findings += (
+        reading.gaps(audit.plan, exclusions, False) + reading.import_gaps(exclusions) if reading.is_sound else []
+    )
     if damage := [each for each in audit.findings if each.kind == "evidence_changed" or not reading.is_sound]:
         raise DamagedRecording(f"nothing was published, because {damage[0].message}")
     now = Shelf.of(path)
@@ -151,6 +167,7 @@ def publish(
     figures = recomputing.usual_figures(evidence, by, seed, dict(compare or {}))
     filled = {Path(doc): _fill(Path(doc), evidence, shelf.name, audit) for doc in docs}
     own = list(metrics or ())
+    audit.warnings += _since_last_publication(shelf.root, reading.digests, exclusions)
     write_claims(
         shelf.root, reading.digests, figures, plan=audit.plan, exclusions=exclusions, stall=asdict(thresholds), own=own
     )
@@ -162,6 +179,15 @@ def publish(
     audit.files, audit.figures = len(reading.digests), recomputing.count(figures)
     audit.digest = shelf.digest(names.CLAIMS)
     return audit
+
+
+def _since_last_publication(root: Path, digests: dict[str, str], exclusions: list[Exclusion]) -> Iterator[str]:
+    with contextlib.suppress(SeamtapError):  # there were no claims, or none that can be read
+        before = read_claims(root)
+        if lost := [name for name, digest in before.files.items() if digests.get(name) != digest]:
+            yield f"{counted(len(lost), 'file')} changed or went since the last publication, such as {lost[0]}"
+        if dropped := sorted({each.run for each in before.exclusions} - {each.run for each in exclusions}):
+            yield f"no longer excluded, since --exclude was not given again: {', '.join(dropped)}"
 
 
 def _exclusions(reading: _Reading, given: Mapping[str, str]) -> list[Exclusion]:
@@ -212,7 +238,9 @@ def check(
     reading = _Reading(shelf, Request("", shelf, Thresholds.parse(stall), metrics), pool)
     audit, exclusions = reading.audit, published.exclusions if published else []
     audit.files, audit.digest = len(reading.digests), None if data is None else digest_of(data)
-    if pinned and audit.digest != pinned:
+    if audit.plan and pinned == audit.plan.digest:
+        audit.warnings.append("that digest is the protocol's: it pins the plan, but not the runs or the figures")
+    elif pinned and audit.digest != pinned:
         what = f"is not the one that was cited: its digest is {audit.digest}"
         audit.findings.insert(0, finding("evidence_changed", what, shelf.root / names.CLAIMS))
     evidence = reading.evidence(exclusions)
@@ -221,10 +249,12 @@ def check(
         audit.warnings.append(f"{shelf.root} has no {names.CLAIMS}, so nothing shows that its files are unchanged")
     else:
         _against_claims(reading, published, evidence)
-    # Claims of format 1 promised nothing of these. Without claims, only the figures that were asked about are judged.
-    is_promised = published is not None and published.format > 1
-    audit.findings += [each for each in gaps if is_promised or (not published and each.kind == "evidence_changed")]
-    audit.warnings += [each.message for each in gaps if each not in audit.findings]
+    audit.findings += gaps
+    # Claims of format 1 promised nothing of an import's own totals. Without claims, only what was asked is judged.
+    if published and published.format > 1:
+        audit.findings += reading.import_gaps(exclusions)
+    else:
+        audit.warnings += [each.message for each in reading.import_gaps(exclusions)]
     if reading.is_sound:  # figures from part of a set would only be noise
         _test_figures(audit, evidence, texts, claims or {}, where or {}, shelf.name, published.own if published else [])
     return audit
@@ -240,7 +270,8 @@ def _pinned(expect: str | None) -> str | None:
 
 def _against_claims(reading: _Reading, published: Claims, evidence: Evidence) -> None:
     audit, root, present = reading.audit, reading.shelf.root, reading.digests
-    for name in sorted(published.files.keys() | present.keys()):
+    earlier = len(audit.findings)
+    for name in sorted(published.files.keys() | {name for name in present if Path(name).name not in _DESKTOP_LITTER}):
         if {"", ".."} & set(name.split("/")):
             raise SeamtapError(f"{root / names.CLAIMS} names {name[:200]!r}, a path that leads outside the set")
         if name not in present:
@@ -248,6 +279,8 @@ def _against_claims(reading: _Reading, published: Claims, evidence: Evidence) ->
         elif published.files.get(name) != present[name]:
             what = "has changed" if name in published.files else "was added"
             audit.findings.append(finding("evidence_changed", f"{what} since publication", root / name))
+    # Figures from other files than the published ones would differ, and only bury the cause.
+    is_comparable = reading.is_sound and len(audit.findings) == earlier
     audit.findings[:] = dict.fromkeys(audit.findings)
     if published.format > 1 and audit.plan and published.plan != audit.plan:
         audit.findings.append(
@@ -258,7 +291,7 @@ def _against_claims(reading: _Reading, published: Claims, evidence: Evidence) ->
     if not recomputing.count(published.figures):
         audit.findings.append(finding("evidence_incomplete", "states no figure", root / names.CLAIMS))
     skipped: list[str] = []
-    for claimed in published.figures if reading.is_sound and evidence.runs else ():
+    for claimed in published.figures if is_comparable and evidence.runs else ():
         audit.findings += recomputing.differences(claimed, evidence, published.own, skipped)
         audit.basis.append(recomputing.basis(claimed, evidence, published.own))
     if reading.is_sound and not evidence.runs:
@@ -286,7 +319,10 @@ def _test_figures(
         audit.tested += reviewed.checked
         audit.unchecked += reviewed.unchecked
         if not reviewed.checked:
-            audit.findings.append(finding("evidence_incomplete", f"marks no figure of the set {set_name}", file))
+            others = "; its markers are for a folder of another name" * bool(reviewed.unchecked)
+            audit.findings.append(
+                finding("evidence_incomplete", f"marks no figure of the set {set_name}{others}", file)
+            )
     for name, text in claims.items():
         tested, found = asking.check_claim(name, text, where, evidence)
         audit.tested.append(tested)

@@ -156,7 +156,11 @@ def rows_of(metric: str, version: int, options: dict[str, Any], evidence: Eviden
     except msgspec.ValidationError as error:
         raise WrongUsage(f"{metric} cannot take these options: {error}") from None
     needed = {"factor", "baseline"} if metric == "compare" else {"by"} if metric == "stalls" else set()
-    if not needed <= options.keys() <= set(OPTIONS[metric]):
+    if missing := sorted(needed - options.keys()):
+        raise WrongUsage(
+            f"{metric} needs {' and '.join(f'{name}=...' for name in missing)}, in its marker or with --where"
+        )
+    if not options.keys() <= set(OPTIONS[metric]):
         raise WrongUsage(f"{metric} takes the options: {', '.join(OPTIONS[metric]) or 'none'}")
     plan = {"plan": evidence.plan} if metric in ("scorecard", "residual") else {}
     return METRICS[metric, version](evidence.runs, **options, **plan)
@@ -208,6 +212,20 @@ def read_claims(root: Path) -> Claims:
     if not (root / names.CLAIMS).is_file():
         raise unpublished(root)
     return read_document(root / names.CLAIMS, Claims, CLAIMS_FORMAT)
+
+
+class _Excluding(msgspec.Struct):
+    exclusions: list[Exclusion] = []
+
+
+def excluded_runs(root: Path) -> set[str]:
+    """Those that the claims leave out, if there are any claims to read."""
+    try:
+        return {
+            each.run for each in msgspec.json.decode((root / names.CLAIMS).read_bytes(), type=_Excluding).exclusions
+        }
+    except (OSError, ValueError, RecursionError):
+        return set()
 
 
 def unpublished(root: Path) -> SeamtapError:

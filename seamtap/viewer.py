@@ -17,7 +17,7 @@ from urllib.parse import parse_qs, urlsplit
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.claims import read_claims
 from seamtap.analyze.report.layout import Layout
-from seamtap.analyze.report.page import UNPUBLISHED, AuditState, overview_html, page_html, run_list
+from seamtap.analyze.report.page import FAILED, UNPUBLISHED, AuditState, overview_html, page_html, run_list
 from seamtap.analyze.report.timeline import timeline
 from seamtap.analyze.sets import summarize_set
 from seamtap.recordings import names
@@ -55,8 +55,7 @@ class Site:
         return hashlib.sha256(repr(sorted(stamps)).encode()).hexdigest()
 
     def version(self) -> str:
-        stamp = self._stamp()
-        return f"{stamp} {stamp == self._audited and self._audit.verdict}"
+        return f"{self._stamp()} {self._audited} {self._audit.verdict}"
 
     def page(self) -> str:
         with self._lock:
@@ -67,7 +66,7 @@ class Site:
                 if claims:
                     threading.Thread(target=self._check, daemon=True).start()
             audit = self._audit
-            if self._page[0] != (version := f"{stamp} {stamp == self._audited and audit.verdict}"):
+            if self._page[0] != (version := f"{stamp} {self._audited} {audit.verdict}"):
                 stall = {name: str(value) for name, value in claims.stall.items()} if claims else {}
                 self._thresholds = Thresholds.parse(stall)
                 excluded = {each.run for each in claims.exclusions} if claims else set()
@@ -81,7 +80,7 @@ class Site:
         """In a process of its own, which can use every core without holding up the pages."""
         command = [sys.executable, "-P", "-m", "seamtap", "check", "--format", "json", "--", str(self._root)]
         done = subprocess.run(command, capture_output=True, text=True)
-        refusal = AuditState("failed", "The audit FAILED. Do not rely on the figures below.", [done.stderr.strip()])
+        refusal = AuditState("failed", FAILED, [done.stderr.strip()])
         self._audit = AuditState.of(json.loads(done.stdout)) if done.stdout else refusal
 
     def timeline(self, name: str) -> str:

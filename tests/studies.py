@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.support import rows, seamtap
 
@@ -31,6 +32,13 @@ def commit(repo, message, files):
     git(repo, "add", ".")
     git(repo, "commit", "-m", message)
     return git(repo, "rev-parse", "HEAD").strip()
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
 
 
 def toml(value):

@@ -9,6 +9,7 @@ import pytest
 from seamtap.analyze.audit import check
 from seamtap.analyze.claims import METRICS, file_digests
 from seamtap.recordings import NewerFormat, RecordingSet, read_run
+from seamtap.recordings.plan import read_plan
 from tests.builders import make_run, play, reseal
 from tests.support import ROOT, rows, seamtap
 
@@ -322,3 +323,26 @@ def test_bad_claims_are_a_clear_error(published, text, error):
     if text:
         (published / "claims.json").write_text(text)
     assert error in seamtap("check", published, status=1).stderr
+
+
+@pytest.mark.parametrize("claims", ["of format 1", "deleted"])
+def test_a_study_is_held_to_its_plan_whatever_its_claims_say(study, claims):
+    shutil.rmtree(study / FAILED)
+    seamtap("publish", study)
+    edit_claims(study, lambda claims: claims.update(format=1))
+    if claims == "deleted":
+        (study / "claims.json").unlink()
+    assert "planned, but missing" in findings(study, "--claim", "runs=19")[0]["message"]
+
+
+def test_the_protocols_digest_can_be_expected_and_desktop_litter_is_no_change(study):
+    (study / PASSED / "Thumbs.db").write_text("x")
+    assert "pins the plan" in seamtap("check", study, "--expect", read_plan(study).digest).stderr
+
+
+def test_what_a_new_publication_drops_is_said(published):
+    seamtap("publish", published, "--exclude", "bad=flaky")
+    assert "that the published figures exclude" in seamtap("analyze", published).stderr
+    shutil.rmtree(published / "good")
+    said = seamtap("publish", published).stderr
+    assert "3 files changed or went" in said and "no longer excluded" in said

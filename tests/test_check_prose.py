@@ -53,7 +53,7 @@ def test_publish_fills_figures_in_at_their_precision_and_check_agrees(results, d
 @pytest.mark.parametrize(
     ("old", "new", "line", "said"),
     [
-        ("66.67%", "66.70%", 3, "rate is claimed as 66.70%, recomputed as 66.7% (0.666667)"),
+        ("66.67%", "66.70%", 3, "rate model=X is claimed as 66.70%, recomputed as 66.7% (0.666667)"),
         ("66.67%", "most", 3, "not a number"),
         ("| 3 | 66.7%", "| 3 | 76.7%", 16, "X rate is claimed as 76.7%"),
         ("to 93.9%", "to 83.9%", 16, "X rate_interval"),
@@ -98,8 +98,16 @@ def test_a_document_whose_markers_check_nothing_fails(results, tmp_path, text, s
 @pytest.mark.parametrize(
     ("value", "right", "wrong"),
     [
-        (0.7425, ["74.2%", "74.3%", "74%", "0.74", ".7425", "74.25 %"], ["74.0%", "74.2", "75%", "-74%", "74,2%"]),
-        (1_234_567, ["1,234,567", "1 234 567", "1.2M", "1235k", "1.23e6", "1.2 million"], ["1,234,000", "1.3M"]),
+        (
+            0.7425,
+            ["74.2%", "74.3%", "74%", "0.74", ".7425", "74.25 %", "\u226560%", "<=80%"],
+            ["1", ">=80%", "74.0%", "74.2", "75%", "-74%", "74,2%"],
+        ),
+        (
+            1_234_567,
+            ["1,234,567", "1 234 567", "1.2M", "1235k", "1.23e6", "1.2 million", "~1,200,000"],
+            ["1,234,000", "1.3M"],
+        ),
         (-0.05, ["\u22125%", "-5 points", "-0.05"], ["5%"]),
         (0.0004, ["<0.001", "0.000"], [">0.001", "<0.0001"]),
         (None, ["-", "N/A"], ["0"]),

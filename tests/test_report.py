@@ -119,7 +119,7 @@ def test_runs_are_filtered_sorted_and_read_side_by_side(page, report):
     page.reload()
     expect(names).to_have_text(["a-m-1"])
     names.get_by_role("link").click()
-    page.get_by_label("Read beside another run").select_option("b-m-1 (unresolved)")
+    page.get_by_label("Read beside another run").select_option(f"b-m-1 ({HOSTILE}, unresolved)")
     expect(page.locator(".pair h1")).to_have_text(["a-m-1", "b-m-1"])
     left, right = (each.bounding_box() for each in page.locator(".pair article").all())
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
@@ -183,3 +183,14 @@ def test_the_viewer_answers_only_its_own_host_and_only_with_its_own_set(out):
             assert viewer.get("/", {"Host": host}).status == 403
         assert viewer.get("/timeline?name=../outside").json is None
         assert viewer.get("/../outside/wire.jsonl").status == 404
+
+
+def test_the_findings_miss_no_difference_and_call_no_ungraded_run_a_failure(out, tmp_path):
+    for task in range(10):
+        for agent, resolved in {"a": task < 5, "b": True, "c": False}.items():
+            make_run(out, f"{agent}{task}", resolved=resolved, agent=agent, task=str(task))
+    play(out, looping, "ungraded", labels={"agent": "a", "task": "0"})
+    seamtap("report", out, "--out", tmp_path / "r.html")
+    text = (tmp_path / "r.html").read_text()
+    assert "c differs from b by -100 points" in text and "Not graded: 1 more run." in text
+    assert "cause of failure" not in text and "Why runs failed" not in text

@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import duckdb
 import pytest
@@ -12,7 +11,7 @@ from seamtap.harness.standin import stand_in, tool_call
 from seamtap.recordings import read_run
 from seamtap.recordings.globs import matches
 from seamtap.recordings.plan import grading_of
-from tests.studies import FIX, PYTHON, commit, git, write
+from tests.studies import FIX, PYTHON, commit, git, is_running, write
 from tests.support import completion, rows, seamtap
 
 BREAK = "sed -i 's/2 \\* a/3 * a/' calc.py"
@@ -86,13 +85,6 @@ def test_the_future_fix_is_nowhere_in_the_tree(lab):
         secret for secret in ("a + b", "Fix the sum", "With the fix", "test_add", str(lab.repo)) if secret in seen
     ] == []
     assert found["digs"]["resolved"] is False
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def test_an_agent_that_hangs_is_ended_with_all_that_it_started_and_is_graded(lab):

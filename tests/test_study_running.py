@@ -10,9 +10,8 @@ import pytest
 
 from seamtap.recordings import read_run
 from seamtap.recordings.plan import read_plan
-from tests.studies import FIX, PYTHON, git, write
+from tests.studies import FIX, PYTHON, git, is_running, write
 from tests.support import ROOT, SEAMTAP, completion, eventually, rows, seamtap
-from tests.test_study_grading import is_running
 
 
 def test_the_plan_is_written_first_and_its_order_favours_nobody(lab):

@@ -88,6 +88,8 @@ def disagreement(
         raise WrongUsage(f"{name}: {text!r} is not a number such as 74.2%, 0.742, 1,234 or 1.2M")
     exact = f" ({value:.6g})" if isinstance(value, float) else ""
     said = f"{name} is claimed as {text.strip()}, recomputed as {shown(row, key)}{exact}"
+    if printed.agrees(f"{text}%", row, key):
+        said += "; if that is a percentage, write the %"
     why = _why_it_may_hold(printed.number_in(text), row, key)
     kind = "evidence_incomplete" if why else "number_differs"
     return finding(kind, f"{said}{why}", file, line, claimed=text.strip(), recomputed=value)  # type: ignore[arg-type]

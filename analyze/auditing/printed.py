@@ -9,13 +9,13 @@ from seamtap.analyze.tables import shown
 from seamtap.recordings.rows import Row
 
 _NUMBER = re.compile(
-    r"(?P<bound>[<>]=?|at least|at most)? ?[~≈]? ?(?P<sign>[-+]?)[$€£]?"
+    r"(?P<bound>[<>]=?|at least|at most)? ?(?P<rough>[~≈]|about)? ?(?P<sign>[-+]?)[$€£]?"
     r"(?P<digits>(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d{1,30})(?:\.\d{1,30})?(?:e[-+]?\d{1,2})?|\.\d{1,30})"
-    r" ?(?P<unit>%|pp|points?|[kKMB]|thousand|million|billion|)",
+    r" ?(?P<unit>%|pp|percentage points|points?|[kKMB]|thousand|million|billion|)",
     re.A,
 )
 _UNITS = {"": 0, "%": -2, "pp": -2, "point": -2, "points": -2, "k": 3, "K": 3, "M": 6, "B": 9}
-_UNITS |= {"thousand": 3, "million": 6, "billion": 9}
+_UNITS |= {"percentage points": -2, "thousand": 3, "million": 6, "billion": 9}
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2265": ">=", "\u2264": "<=", "\uff05": "%"})
 _UNKNOWN = ("", "-", "\u2013", "\u2014", "n/a", "null", "none")
 
@@ -41,6 +41,7 @@ def number_in(text: str) -> Printed | None:
         return None
     digits = Decimal(found["sign"] + re.sub("[, ]", "", found["digits"]))
     scale, last = _UNITS[found["unit"]], int(digits.as_tuple().exponent)
+    last = int(digits.normalize().as_tuple().exponent) if found["rough"] and last == 0 else last  # ~11,000
     bound = {"at least": ">=", "at most": "<="}.get(found["bound"], found["bound"] or "")
     return Printed(digits.scaleb(scale), Decimal(5).scaleb(last + scale - 1), bound, found["unit"], max(0, -last))
 
@@ -66,6 +67,10 @@ def _is_about(text: str, value: Any) -> bool:
     exact = Decimal(repr(round(value, 12)))
     if number.bound in ("<", ">"):
         return exact < number.value if number.bound == "<" else exact > number.value
+    if number.bound and (exact <= number.value if number.bound == "<=" else exact >= number.value):
+        return True
+    if number.half_step == Decimal("0.5") and abs(exact) < 1:  # a rate of 0 or 1 means none or all
+        return exact == number.value
     return abs(exact - number.value) <= number.half_step  # a tie may have been rounded either way
 
 

@@ -38,6 +38,11 @@ class Marker(NamedTuple):
     is_table: bool
     words: dict[str, str]
 
+    @property
+    def title(self) -> str:
+        """With all that it chooses by, which a reader of the rendered page cannot see."""
+        return " ".join([self.name, *(f"{key}={value}" for key, value in self.words.items() if key != "columns")])
+
 
 @dataclass
 class Reviewed:
@@ -119,9 +124,9 @@ def _inline(written: str, marker: Marker, file: str, evidence: Evidence, own: li
     if key in own and key not in row:
         result.unchecked.append(f"{file}, line {marker.line}: {key} is the experimenter's own column")
         return written
-    found = _differs(written, row, key, marker.name, file, marker.line)
+    found = _differs(written, row, key, marker.title, file, marker.line)
     result.findings += [found] if found else []
-    checked = {"figure": f"{file}, line {marker.line}: {marker.name}", "claimed": written.strip(), "holds": not found}
+    checked = {"figure": f"{file}, line {marker.line}: {marker.title}", "claimed": written.strip(), "holds": not found}
     result.checked.append(checked | {"evidence": rests_on(key, answer.runs)})
     return markdown_text(printed.like(written, *asking.narrowed(row, key))) if found else written
 
@@ -156,7 +161,7 @@ def _table(written: str, marker: Marker, file: str, evidence: Evidence, own: lis
     found = list(_table_findings(written, marker, file, heads, rows, skipped))
     result.findings += found
     classes = sorted({each for key in columns if key not in skipped for each in rests_on(key, answer.runs)})
-    checked = {"figure": f"{file}, line {marker.line}: a table of {marker.name}", "claimed": None, "holds": not found}
+    checked = {"figure": f"{file}, line {marker.line}: a table of {marker.title}", "claimed": None, "holds": not found}
     result.checked.append(checked | {"evidence": classes})
     if not found:
         return written

@@ -103,7 +103,7 @@ def compare(
     ]
     print_rows(rows, form, columns)
     for row in rows:
-        line = " ".join([*map(str, row["labels"].values()), f"{row['level']}: {row['reading']}"])
+        line = " ".join([*(value or "-" for value in row["labels"].values()), f"{row['level']}: {row['reading']}"])
         if form in _FOR_PEOPLE:
             click.echo(
                 ("\n" if row is rows[0] else "")

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.claims import excluded_runs
 from seamtap.analyze.custom import Metrics
 from seamtap.analyze.pool import Pool, Pools
 from seamtap.analyze.selection import select
@@ -91,6 +92,8 @@ def summaries(
     for run in runs:
         _warn_of(run.name, run.trial.id, run.warnings, seen)
     chosen = select(runs, where)
+    if excluded := sorted(excluded_runs(folder) & {run.name for run in chosen}):
+        say(f"note: this counts {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")
     if doubtful := [run for run in chosen if run.row["disagreements"]]:
         more = f" (and so for {counted(len(doubtful) - 1, 'more run')})" if doubtful[1:] else ""
         warn(f"{doubtful[0].row['disagreements'][0]}{more}")

@@ -2,17 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import combinations
 from typing import NamedTuple
 
 from seamtap.analyze import stats
-from seamtap.analyze.compare import compare
+from seamtap.analyze.compare import contrast
+from seamtap.analyze.failures import FAILURES
 from seamtap.analyze.overview import figures
-from seamtap.analyze.report.layout import Layout, name_of
+from seamtap.analyze.report.layout import NO_LABEL, Layout, name_of
 from seamtap.analyze.scorecard import Scorecard
+from seamtap.analyze.selection import groups, label_names
 from seamtap.analyze.tables import shown
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted
 
+_MAX_COMPARED = 100  # cells
 _MOST = 3  # sentences of one kind
 
 
@@ -36,7 +40,9 @@ def findings(layout: Layout, card: Scorecard | None) -> list[Sentence]:
     for row in sorted(layout.residual, key=lambda row: row["gap"])[:1]:
         said = f"On inherited, failed trees, {name_of(row['labels'])} differed from its clean rate by "
         said += _points(row, "gap")
-        said += f", on {counted(row['tasks'], 'task')}." + " No candidate fared worse." * bool(layout.residual[1:])
+        said += f", on {counted(row['tasks'], 'task')}." + " That is the lowest gap of any candidate." * bool(
+            layout.residual[1:]
+        )
         sentences.append(Sentence(said, layout.link(row["labels"] | {"start": "residual"})))
     return [*sentences, *_behaviour(layout, whole)]
 
@@ -47,9 +53,10 @@ def _resolution(layout: Layout, whole: Row) -> Iterator[Sentence]:
         return
     graded = whole["runs"] - whole["ungraded"]
     said = f"{whole['resolved']:,} of {counted(graded, 'graded run')} resolved, on {counted(whole['tasks'], 'task')}."
-    yield Sentence(
-        said + (f" Another {whole['ungraded']:,} have no grade." if whole["ungraded"] else ""), layout.link()
-    )
+    said += f" Not graded: {counted(whole['ungraded'], 'more run')}." if whole["ungraded"] else ""
+    if apart := len(layout.all_runs) - len(layout.runs):
+        said += f" Counted apart: {counted(apart, 'run')} for the residual starts."
+    yield Sentence(said, layout.link())
     cells = [cell for cell in layout.cells if cell["rate"] is not None]
     top, bottom = (pick(cell["rate"] for cell in cells) for pick in (max, min))
     if top > bottom:
@@ -60,26 +67,32 @@ def _resolution(layout: Layout, whole: Row) -> Iterator[Sentence]:
     if len({round(cell["tokens_per_resolved"]) for cell in priced}) > 1:
         cheap, dear = (pick(priced, key=lambda cell: cell["tokens_per_resolved"]) for pick in (min, max))
         low, high = (f"{shown(cell, 'tokens_per_resolved')} ({layout.name(cell['labels'])})" for cell in (cheap, dear))
-        yield Sentence(f"Tokens for each resolved run range from {low} to {high}.")
+        among = ", where the counts are complete" * any(cell["lower_bound"] for cell in cells)
+        yield Sentence(f"Tokens for each resolved run range from {low} to {high}{among}.")
 
 
 def _differences(layout: Layout) -> Iterator[Sentence]:
-    """Against the first in name order. A baseline chosen for its result would flatter the others."""
-    for factor in layout.by:
-        levels = list(dict.fromkeys(cell["labels"][factor] for cell in layout.cells if cell["labels"][factor]))
-        if len(levels) < 2 or (factor == "cell" and layout.seams):
-            continue
+    """Every two rows of a column, and every two columns of a row, corrected for their number."""
+    for factor in layout.by if len(layout.cells) <= _MAX_COMPARED else ():
         others = [label for label in layout.by if label != factor]
-        rows = [row for row in compare(layout.runs, factor, levels[0], others) if row["tasks"]]
-        shown_rows = sorted((row for row in rows if row["p_holm"] < stats.ALPHA), key=lambda row: row["p_holm"])
-        for row in shown_rows[:_MOST]:
+        rows: list[Row] = [
+            contrast(one, other) | {"labels": setting, "level": ours[factor], "baseline": theirs[factor]}
+            for setting, members in groups(layout.runs, others)
+            if factor in label_names(members) and not (factor == "cell" and layout.seams)
+            for (theirs, other), (ours, one) in combinations(groups(members, [factor]), 2)
+        ]
+        rows = [row for row in rows if row["tasks"]]
+        corrected = stats.holm([row["p_value"] for row in rows])
+        found = [row for row, p_value in zip(rows, corrected, strict=True) if p_value < stats.ALPHA]
+        for row in sorted(found, key=lambda row: row["p_value"])[:_MOST]:
             setting = f"With {name_of(row['labels'])}, " if any(map(layout.varies, others)) else ""
-            said = f"{setting}{row['level']} differs from {levels[0]} by {_points(row, 'difference')}."
-            yield Sentence(said, layout.link(row["labels"] | {factor: row["level"]}))
-        if shown_rows[_MOST:]:
-            yield Sentence(f"So do {len(shown_rows) - _MOST} more of the {len(rows)} comparisons by {factor}.")
-        elif rows and not shown_rows:
-            yield Sentence(f"Task by task, no {factor} is shown to differ from {levels[0]}. They may still differ.")
+            pair = f"{row['level'] or NO_LABEL} differs from {row['baseline'] or NO_LABEL}"
+            link = layout.link(row["labels"] | {factor: row["level"]})
+            yield Sentence(f"{setting}{pair} by {_points(row, 'difference')}.", link)
+        if found[_MOST:]:
+            yield Sentence(f"In all, {len(found)} of the {len(rows)} comparisons by {factor} show a difference.")
+        elif rows and not found:
+            yield Sentence(f"No difference by {factor} is beyond chance on these tasks, though there may be one.")
 
 
 def _seams(layout: Layout) -> Iterator[Sentence]:
@@ -95,12 +108,14 @@ def _behaviour(layout: Layout, whole: Row) -> Iterator[Sentence]:
     if whole["stalled_runs"]:
         said = f"{counted(whole['stalled_runs'], 'run')} stalled, by repeating an action or getting nowhere."
         yield Sentence(said, layout.link(only="stalled"))
-    failures = Counter({name: count for name, count in whole["failures"].items() if name != "undetermined"})
+    failures = +Counter(
+        {name: sum(row[name] for row in layout.failures) for name in FAILURES if name != "undetermined"}
+    )
     for name, count in failures.most_common(1):
         said = (
             f"The commonest known cause of failure is \u201c{name.replace('_', ' ')}\u201d, in {counted(count, 'run')}."
         )
-        yield Sentence(said, layout.link(failure=name))
+        yield Sentence(said, layout.link(failure=name, verdict="unresolved"))
     if any(run.label("model") == "stand-in" for run in layout.runs):
         yield Sentence("The stand-in model is a script: its figures say nothing about any real model.")
     if whole["lower_bound"] and whole["tokens"]:

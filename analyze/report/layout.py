@@ -1,11 +1,13 @@
 """What a report is about: the runs that its main figures count, and the two labels that they are laid out by."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import urlencode
 
 from seamtap.analyze.ablation import ablate
+from seamtap.analyze.failures import FAILURES
 from seamtap.analyze.overview import overview
 from seamtap.analyze.residual import residual_gaps
 from seamtap.analyze.selection import groups, label_names, outcomes, require_known
@@ -43,7 +45,9 @@ class Layout:
         if self.down and self.down == self.across:
             raise WrongUsage(f"the rows and the columns cannot both be {self.down}")
         usual: list[str] = [label for label in ("harness", "cell", "model") if label in known and label != self.across]
-        down = self.down or next((label for label in usual if self.varies(label)), (usual or ["run"])[0])
+        other = sorted(known - {"run", "task", "repetition", "source", "start", self.across or ""})
+        varying = (label for label in [*usual, *other] if self.varies(label))
+        down = self.down or next(varying, (usual or ["run"])[0])
         return [down, *[label for label in (self.across, "model", "harness") if label in known and label != down][:1]]
 
     def varies(self, label: str) -> bool:
@@ -67,6 +71,15 @@ class Layout:
     @cached_property
     def cells(self) -> list[Row]:
         return overview(self.runs, self.by)
+
+    @cached_property
+    def failures(self) -> list[Row]:
+        """Of the runs that were graded as unresolved."""
+        counts = [
+            (labels, Counter(run.row["failure"] for run in runs if run.resolved is False))
+            for labels, runs in groups(self.runs, self.by)
+        ]
+        return [{"labels": labels, **{name: found[name] for name in FAILURES}} for labels, found in counts]
 
     @cached_property
     def seams(self) -> list[Row]:

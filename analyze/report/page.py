@@ -29,6 +29,7 @@ from seamtap.recordings.terminal import one_line, printable
 _HERE = Path(__file__).parent
 _LISTED = ("resolved", "ended", "failure", "violations", "calls", "tokens", "lower_bound", "seconds", "peak_context")
 _BATCH = 32
+FAILED = "The audit FAILED, so do not rely on these figures. If runs were added on purpose, publish the set again."
 
 
 @dataclass
@@ -45,7 +46,7 @@ class AuditState:
         lines += [*report["warnings"], *(f"Unchecked: {each}" for each in report["unchecked"])]
         lines = [*lines[:20], *([f"and {len(lines) - 20:,} more"] if lines[20:] else [])]
         if report["findings"]:
-            return cls("failed", "The audit FAILED. Do not rely on the figures below.", lines)
+            return cls("failed", FAILED, lines)
         counts = (
             f"{report['files']:,} files are unchanged, and {report['figures']:,} published figures follow from them"
         )

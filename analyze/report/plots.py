@@ -118,14 +118,14 @@ def _legend(axes: Axes, handles: list[Any], names: Sequence[str], is_wide: bool)
         handles,
         [_short(name, is_wide, 24) for name in names],
         loc=place,
-        ncols=1 if is_wide else 2,
+        ncols=1 if is_wide or sum(sorted(map(len, names))[-2:]) > 42 else 2,
         fontsize=9.5 if is_wide else 8,
         columnspacing=0.8,
     )
 
 
 def _legend_height(count: int, is_wide: bool, plot: float) -> float:
-    return max(plot, 0.22 * count + 0.3) if is_wide else plot + 0.11 * count + 0.2
+    return max(plot, 0.22 * count + 0.3) if is_wide else plot + 0.14 * count + 0.2
 
 
 def _rate_axis(axes: Axes) -> None:
@@ -229,7 +229,7 @@ def stacked_bars(bars: Sequence[tuple[str, dict[str, tuple[int, str]]]], colours
 
 def budget_curves(curves: Sequence[tuple[Series, list[tuple[int, float]]]], unit: str) -> Plot:
     def draw(axes: Axes, is_wide: bool) -> None:
-        end, handles = max(steps[-1][0] for _, steps in curves) * 1.08 or 1, []
+        end, handles = max(10, max(steps[-1][0] for _, steps in curves) * 1.08), []
         for series, steps in curves:
             caps, rates = zip((0, 0), *steps, (end, steps[-1][1]), strict=True)
             style: Any = {"color": series.colour, "linestyle": _DASHES[series.variant % len(_DASHES)]}

@@ -176,6 +176,7 @@ function runView(name, line, { call = null, peak = null, isAlone = false }) {
   if (!run) return el("article", {}, el("h1", {}, "No such run"), el("p", {}, `This report has no run named ${name}.`));
   const others = data.runs.filter((each) => each !== run && label(each, "task") === label(run, "task"));
   const onchange = (event) => { location.hash = address("compare", { a: name, b: others[event.target.selectedIndex - 1].run }); };
+  const unlike = (other) => ["harness", "model", "cell", "start"].map((key) => label(other, key) !== label(run, key) && label(other, key)).filter(Boolean);
   const jump = (event, number) => {
     event.preventDefault();
     article.querySelector(`[data-call="${number}"]`).scrollIntoView();
@@ -184,17 +185,17 @@ function runView(name, line, { call = null, peak = null, isAlone = false }) {
     el("h1", {}, name),
     el("div", {}, verdictTag(run.resolved), run.violations.map((each) => tag(words(each), "bad")), stallLinks(run)),
     el("div", {}, Object.entries(run.labels).map(([key, value]) => el("a", { class: "tag", href: address("runs", { [`l.${key}`]: value }) }, `${key}: ${value}`))),
-    el("p", {}, `${count(run.calls)} calls and ${tokens(run)} tokens. Ended: ${words(run.ended)}${line ? ` (${line.why})` : ""}.`,
+    el("p", {}, `Calls: ${count(run.calls)}. Tokens: ${tokens(run)}. Ended: ${words(run.ended)}${line && line.why ? ` (${line.why})` : ""}.`,
       run.failure && ` Failure: ${words(run.failure)} (${run.failure_evidence}).`),
     isAlone && others.length > 0 && el("select", { "aria-label": "Read beside another run", onchange },
       el("option", {}, "Read beside another run of this task…"),
-      others.map((each) => el("option", {}, `${each.run} (${verdict(each.resolved)})`))),
+      others.map((each) => el("option", {}, `${each.run} (${[...unlike(each), verdict(each.resolved)].join(", ")})`))),
     line ? [
       growthView(run, line.calls, peak, jump),
       line.prompt && [el("h3", {}, "Prompt"), el("pre", {}, line.prompt)],
       el("h3", {}, "Timeline"),
       line.calls.length ? el("ol", { class: "calls" }, line.calls.map((each) => callView(each, each.call === call)))
-        : el("p", { class: "soft" }, "No call was recorded."),
+        : el("p", { class: "soft" }, run.calls ? "Only its totals were imported." : "No call was recorded."),
       outcomeView(line),
     ] : el("p", {}, data.live ? "This run could not be read." : "This run's timeline did not fit in the file. `seamtap view` shows every run."));
   return article;

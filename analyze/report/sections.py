@@ -53,6 +53,13 @@ def _alike(layout: Layout, rows: list[Row], *keys: str) -> Iterator[tuple[Row, s
         yield first, layout.name(first["labels"]) + f" +{len(rest)} alike" * bool(rest)
 
 
+def _left_out(layout: Layout, drawn: list[Row]) -> str:
+    labels = [row["labels"] for row in drawn]
+    absent = [layout.name(cell["labels"]) for cell in layout.cells if cell["labels"] not in labels]
+    more = f" and {len(absent) - 6} more" * (len(absent) > 6)
+    return f" Not shown, for lack of a resolved run or of token counts: {', '.join(absent[:6])}{more}." * bool(absent)
+
+
 def sections(layout: Layout) -> Iterator[Section]:
     for make in (_resolution, _seams, _efficiency, _failures, _overlap, _budgets, _residual):
         yield from make(layout)
@@ -103,28 +110,31 @@ def _efficiency(layout: Layout) -> Iterator[Section]:
         ]
         yield Section(
             "Resolution against tokens",
-            "Up and to the left is better. Failed runs' tokens count too, and what resolved nothing is not shown. "
-            "Nothing beats a point on the frontier at both. Bars are 95% intervals.",
+            "Up and to the left is better. Failed runs' tokens count too. Nothing shown beats a point on the "
+            f"frontier at both. Bars are 95% intervals.{_left_out(layout, rows)}",
             plots.frontier(points) if len(rows) <= MAX_SERIES else None,
             _table(layout, rows, ["rate", "tokens_per_resolved", "tokens_per_resolved_interval", "on_frontier"]),
         )
 
 
 def _failures(layout: Layout) -> Iterator[Section]:
-    rows = [{"labels": cell["labels"], **dict.fromkeys(FAILURES, 0), **cell["failures"]} for cell in layout.cells]
+    rows = layout.failures
     bars = [
         (
             layout.name(row["labels"]),
-            {str(name): (row[name], layout.link(row["labels"], failure=name)) for name in FAILURES},
+            {
+                str(name): (row[name], layout.link(row["labels"], failure=name, verdict="unresolved"))
+                for name in FAILURES
+            },
         )
         for row in rows
     ]
-    if any(cell["failures"] for cell in layout.cells):
+    if any(row[name] for row in rows for name in FAILURES if name != "undetermined"):
         colours = {str(name): colour for name, colour in _FAILURE_COLOURS.items()}
         yield Section(
             "Why runs failed",
             "Suggested by rule, unless reviewers settled it. Each part leads to its runs.",
-            plots.stacked_bars(bars, colours, "Failed runs") if len(bars) <= MAX_BARS else None,
+            plots.stacked_bars(bars, colours, "Unresolved runs") if len(bars) <= MAX_BARS else None,
             _table(layout, rows, list(FAILURES)),
         )
 
@@ -155,8 +165,9 @@ def _budgets(layout: Layout) -> Iterator[Section]:
     if curves:
         yield Section(
             "Budget curves",
-            "The rate if every run had been stopped at a budget. The table has the smallest budgets that keep 95% of "
-            "the resolved runs.",
+            "The rate if no call had been allowed once a run had used this much. The call that crosses a budget "
+            "finishes, so a run can use more. The table has the smallest budgets that keep 95% of the resolved runs."
+            + _left_out(layout, [*found.values()]),
             plots.budget_curves(curves, "tokens") if len(curves) <= MAX_SERIES else None,
             _table(
                 layout, budgets(layout.runs, layout.by), ["max_tokens", "max_completion_tokens", "max_calls", "ended"]

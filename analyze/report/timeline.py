@@ -4,12 +4,14 @@ import json
 from bisect import bisect_right
 from collections import defaultdict
 
-from seamtap.analyze.behaviour.actions import MESSAGE
+from seamtap.analyze.behaviour.actions import MESSAGE, Action
+from seamtap.analyze.behaviour.agents import PATH_KEYS
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.behaviour.trace import Trace, trace
 from seamtap.analyze.seamfacts import PROXY_SEAMS
-from seamtap.recordings.jsonvalues import as_count, as_objects, as_text
+from seamtap.recordings.diffs import file_sections
+from seamtap.recordings.jsonvalues import as_count, as_json_text, as_object, as_objects, as_text, parse
 from seamtap.recordings.reader import Run
 from seamtap.recordings.records import CLOSING_MESSAGES, Grade
 from seamtap.recordings.rows import Row
@@ -33,8 +35,10 @@ def timeline(run: Run, thresholds: Thresholds | None = None) -> Row:
         "prompt": _cut("\n\n".join(message.text for message in opening if message.role == "user")),
         "calls": _calls(run, behaviour, placed),
         "events": unplaced,
-        "why": _cut((run.end and run.end.cause) or behaviour.why),
-        "patch": None if run.patch is None else _cut(run.patch, MAX_PATCH),
+        "why": _cut((run.end and run.end.cause) or behaviour.why * (behaviour.ended != "finished")),
+        "patch": None
+        if run.patch is None
+        else _cut("".join(map(_without_binary, file_sections(run.patch))), MAX_PATCH),
         "answer": _cut(run.work.answer) if run.work and run.work.answer else None,
         "grades": [_grade(grade) for grade in run.grades if grade.resolved is not None or grade.details],
     }
@@ -88,12 +92,24 @@ def _calls(run: Run, behaviour: Trace, claimed: dict[int, list[str]]) -> list[Ro
     return rows
 
 
+def _without_binary(section: str) -> str:
+    head, mark, _ = section.partition("\nGIT binary patch\n")
+    return head + "\n(binary)\n" * bool(mark)
+
+
+def _readable(action: Action) -> str:
+    """A tool's arguments, one to a line and with real line ends: the file first, and an old text before its new one."""
+    arguments = as_object(parse(action.text)) if action.role != "shell" and action.text.startswith("{") else {}
+    order = sorted(arguments, key=lambda key: (key not in PATH_KEYS, not key.lower().startswith("old")))
+    return "\n".join(f"{key}: {as_json_text(arguments[key])}" for key in order) or action.text
+
+
 def _step(step: Step, stall: str | None) -> Row:
     is_message = step.action.tool == MESSAGE  # its text is the call's reply, which is shown once
     return {
         "kind": "message" if is_message and step.kind != "finish" else step.kind,
         "tool": None if is_message else _cut(step.action.tool, 200),
-        "action": None if is_message else _cut(step.action.text),
+        "action": None if is_message else _cut(_readable(step.action)),
         "result": None if step.result is None else _cut(step.result),
         "state": "rejected" if step.rejected else "failed" if step.failed else None,
         "stall": stall,

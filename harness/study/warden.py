@@ -68,6 +68,11 @@ def _watch(seconds: float, command: list[str]) -> dict[str, object]:
 
 
 if __name__ == "__main__":
+    if watcher := os.fork():  # a dying Ray worker kills its own children outright, but not theirs
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.waitpid(watcher, 0)
+        os._exit(0)
+    os.setsid()
     report = _watch(float(sys.argv[1]), sys.argv[2:])
     with contextlib.suppress(OSError):
         os.write(0, json.dumps(report).encode())

@@ -15,7 +15,7 @@ import pytest
 
 from benchmarks.paper_set import generate
 from seamtap.recordings.plan import read_plan
-from tests.studies import FIX
+from tests.studies import FIX, is_running
 from tests.support import SEAMTAP, eventually, rows, seamtap
 
 ADDRESS = "127.0.0.1:6390"
@@ -80,7 +80,7 @@ def test_a_study_that_loses_a_worker_ends_with_each_run_once_and_the_rows_of_a_l
     marks = lab.folder / "marks"
     marks.mkdir()
     monkeypatch.setenv("NODE", "driver")
-    pause = f'if [ "$NODE" = worker ] && [ -e {marks}/worked ]; then touch {marks}/waiting; sleep 600; fi'
+    pause = f'if [ "$NODE" = worker ] && [ -e {marks}/worked ]; then echo $$ > {marks}/waiting; sleep 600; fi'
     start = f'{lab.call}; echo $NODE; {pause}; [ "$NODE" != worker ] || touch {marks}/worked; sleep 1'
     lab.study({"right": f"{start}; {FIX}", "idle": start}, harness={"pass_env": "NODE"}, repetitions=4)
     with subprocess.Popen([*SEAMTAP, "run", lab.file, "--out", lab.out, "--ray", ADDRESS]) as study:
@@ -90,6 +90,7 @@ def test_a_study_that_loses_a_worker_ends_with_each_run_once_and_the_rows_of_a_l
             assert study.wait(200) == 0
         finally:
             study.kill()
+    assert not is_running((marks / "waiting").read_text().strip())
     spread = rows("runs", lab.out)
     assert [row["run"] for row in spread] == sorted(trial.run for trial in read_plan(lab.out).trials)
     assert {log.read_text().strip() for log in lab.out.glob("*/stdout.log")} == {"head", "worker"}
