@@ -20,7 +20,7 @@ pilot: .venv/.installed
 	$(BIN)/python examples/pilot/run.py
 
 test: .venv/.test .venv-mitm/.installed
-	PATH="$(BIN):$$PATH:$(CURDIR)/.venv-mitm/bin" $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile $(ARGS)
+	PATH="$(BIN):$$PATH:$(CURDIR)/.venv-mitm/bin" $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -43,7 +43,7 @@ test-agents: .venv/.test .venv-mini/.installed .venv-opencode/.installed
 test-recipes: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .venv-openhands .venv-aider .venv-npm)
 	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_recipes.py $(ARGS)
 
-test-ray: .venv/.test
+test-ray: .venv/.test .venv/.ray
 	$(OFFLINE) $(BIN)/python -m pytest tests/real/test_ray.py $(ARGS)
 
 bench: bench-proxy bench-rules bench-scale
@@ -71,7 +71,7 @@ clean:
 	$(BIN)/python $(PIP) --editable .
 	@touch $@
 
-.venv/.test .venv/.lint: .venv/.%: .venv/.installed
+.venv/.test .venv/.lint .venv/.ray: .venv/.%: .venv/.installed
 	$(BIN)/python $(PIP) --editable '.[$*]'
 	@touch $@
 

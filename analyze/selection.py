@@ -50,6 +50,11 @@ def groups(runs: Sequence[Summary], by: Sequence[str]) -> list[tuple[Labels, lis
     """A run that lacks one of the labels is grouped under None, not dropped."""
     if runs:
         require_known(by, label_names(runs))
+    return subgroups(runs, by)
+
+
+def subgroups(runs: Sequence[Summary], by: Sequence[str]) -> list[tuple[Labels, list[Summary]]]:
+    """The same for part of a set, in which no run need have the labels."""
     found: dict[tuple[str | None, ...], list[Summary]] = defaultdict(list)
     for run in runs:
         found[tuple(map(run.label, by))].append(run)

@@ -144,6 +144,7 @@ class _SignalRelay(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.interrupted = False
+        self._pending: list[int] = []
         self._child: subprocess.Popen[bytes] | None = None
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP):
@@ -153,11 +154,20 @@ class _SignalRelay(contextlib.ExitStack):
     def _handle(self, number: int, _: FrameType | None) -> None:
         self.interrupted = True
         # A terminal sends Ctrl-C to the child too, and many agents take a second one as "quit now".
-        if self._child and number not in (signal.SIGINT, signal.SIGQUIT):
-            self._child.send_signal(number)
+        if number not in (signal.SIGINT, signal.SIGQUIT):
+            self._pending.append(number)
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        """A signal that comes while a child is being started is kept for it."""
+        while self._child and self._pending:
+            self.interrupted = True
+            self._child.send_signal(self._pending.pop(0))
 
     def wait_for(self, child: "subprocess.Popen[bytes]") -> int:
         """Its exit status, as a shell reports it."""
         self._child = child
+        self._pass_on()
         status = child.wait()
+        self._child = None
         return status if status >= 0 else 128 - status

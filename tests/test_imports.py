@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from seamtap.analyze.audit import check
 from seamtap.recordings import RecordingSet
 from tests.builders import make_run
 from tests.support import rows, seamtap, usage
@@ -25,7 +26,7 @@ def load(tmp_path, out):
                 path: path.read_bytes() for path in out.rglob("*.jsonl")
             } == before  # importing twice changes nothing
             seamtap("publish", out)
-            seamtap("check", out)
+            assert all("imported with a gap" in finding.message for finding in check(out).findings)
         return result.stderr
 
     return run

@@ -11,7 +11,7 @@ from seamtap.analyze.failures import FAILURES
 from seamtap.analyze.overview import figures
 from seamtap.analyze.report.layout import NO_LABEL, Layout, name_of
 from seamtap.analyze.scorecard import Scorecard
-from seamtap.analyze.selection import groups, label_names
+from seamtap.analyze.selection import groups, subgroups
 from seamtap.analyze.tables import shown
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted
@@ -78,8 +78,8 @@ def _differences(layout: Layout) -> Iterator[Sentence]:
         rows: list[Row] = [
             contrast(one, other) | {"labels": setting, "level": ours[factor], "baseline": theirs[factor]}
             for setting, members in groups(layout.runs, others)
-            if factor in label_names(members) and not (factor == "cell" and layout.seams)
-            for (theirs, other), (ours, one) in combinations(groups(members, [factor]), 2)
+            if not (factor == "cell" and layout.seams)
+            for (theirs, other), (ours, one) in combinations(subgroups(members, [factor]), 2)
         ]
         rows = [row for row in rows if row["tasks"]]
         corrected = stats.holm([row["p_value"] for row in rows])

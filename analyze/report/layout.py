@@ -10,7 +10,7 @@ from seamtap.analyze.ablation import ablate
 from seamtap.analyze.failures import FAILURES
 from seamtap.analyze.overview import overview
 from seamtap.analyze.residual import residual_gaps
-from seamtap.analyze.selection import groups, label_names, outcomes, require_known
+from seamtap.analyze.selection import groups, label_names, outcomes, require_known, subgroups
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.jsonvalues import well_formed
@@ -96,7 +96,7 @@ class Layout:
         """Within each column, over the tasks that all its rows were graded on."""
         rows = []
         for column, members in groups(self.runs, self.by[1:]):
-            graded = [(labels, outcomes(runs)) for labels, runs in groups(members, self.by[:1])]
+            graded = [(labels, outcomes(runs)) for labels, runs in subgroups(members, self.by[:1])]
             shared = set.intersection(*(set(tasks) for _, tasks in graded))
             solved = [{task for task in shared if tasks[task][0]} for _, tasks in graded]
             solvers = {task: sum(task in each for each in solved) for task in shared}
