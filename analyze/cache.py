@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seamtap.recordings import names
-from seamtap.recordings.logfile import make_private_folder
+from seamtap.recordings.chain import SEAL, SEAL_SIZE, link
+from seamtap.recordings.logfile import lines_of, make_private_folder
+from seamtap.recordings.reader import evidence_files, open_file
 
 _SETTLED_NS = 2 * 10**9  # a file this new could change again without its times showing it
 
@@ -49,12 +51,18 @@ def stamp_of(folder: Path) -> str:
     )
 
 
-def digest_of_run(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for entry in filter(os.DirEntry.is_file, _evidence(folder)):
-        with open(entry, "rb") as file:
-            digest.update(os.fsencode(entry.name) + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+def digest_of_run(folder: Path) -> str | None:
+    """Each file's last chain value, which reading a run also gives, as its `seals`. None if a chain does not hold."""
+    seals = {}
+    for path in evidence_files(folder):
+        chain = ""
+        with open_file(path) as file:
+            for line in lines_of(file):
+                chain = link(chain, line[:-SEAL_SIZE])
+                if line[-SEAL_SIZE:] != SEAL % chain.encode():
+                    return None
+        seals[path.name] = chain
+    return repr(seals)
 
 
 class Cache:

@@ -80,7 +80,7 @@ class History:
         self._pool: list[Blob] = []
         self._messages: list[Any] = []  # by pool number, where read
         self._read_up_to: dict[int, int] = {}  # from the first number of a range
-        self._skeleton: tuple[str, Json] = ("", {})
+        self._latest: tuple[list[str | Slices], int, Prompt] | None = None  # with the place of its history
         self._tools: tuple[list[tuple[int, int]], list[str]] = ([], [])
         self._values: dict[int, Any] = {}
         self._distinct: dict[tuple[Any, ...], Message] = {}
@@ -90,11 +90,34 @@ class History:
         parts = call.request.body.parts if call.request.body else []
         if len(parts) == 1 and isinstance(parts[0], Slices):  # stored whole
             return self.prompt_of(call.request_json())
+        if grown := self._grown(parts):
+            return grown
         # Parse only the text between the slices, with a marker where each group of them was.
         skeleton = "".join(part if isinstance(part, str) else f'{{"\\u0000":{n}}}' for n, part in enumerate(parts))
-        if skeleton != self._skeleton[0]:
-            self._skeleton = skeleton, as_object(parse(skeleton))
-        return self.prompt_of(self._skeleton[1], parts)
+        request = as_object(parse(skeleton))
+        prompt = self.prompt_of(request, parts)
+        markers = as_objects(request.get("messages", request.get("input")))
+        place = markers[-1].get("\0") if markers else None
+        is_pooled = type(place) is int and 0 <= place < len(parts) and isinstance(parts[place], Slices)
+        self._latest = (parts, place, prompt) if is_pooled and isinstance(place, int) else None
+        return prompt
+
+    def _grown(self, parts: list[str | Slices]) -> Prompt | None:
+        """Most requests are the one before, with more messages at the end of its history."""
+        if self._latest is None:
+            return None
+        before, place, prompt = self._latest
+        if len(parts) != len(before) or parts[:place] != before[:place] or parts[place + 1 :] != before[place + 1 :]:
+            return None
+        old, new = before[place], parts[place]
+        if not (isinstance(old, Slices) and isinstance(new, Slices) and old.slices and new.slices):
+            return None
+        (start, was), (first, last) = old.slices[-1], new.slices[-1]
+        if old.slices[:-1] != new.slices[:-1] or not start == first <= was <= last < len(self._pool):
+            return None
+        prompt = Prompt(prompt.messages + self._range(was + 1, last + 1), prompt.tools, prompt.settings)
+        self._latest = parts, place, prompt
+        return prompt
 
     def prompt_of(self, request: Json, parts: list[str | Slices] | None = None) -> Prompt:
         def ranges(value: Any) -> list[tuple[int, int]]:

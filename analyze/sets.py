@@ -23,15 +23,12 @@ class _Job(NamedTuple):
     known_digest: str | None
 
 
-def _summarize(job: _Job) -> tuple[Path, str | None, Summary | None]:
-    """The digest, if the run held still while it was read; and no summary if that digest was known."""
-    before = [(each.stat().st_size, each.name) for each in sorted(job.folder.glob("*.jsonl"))]
-    digest = digest_of_run(job.folder)
-    if digest == job.known_digest:
-        return job.folder, digest, None
-    summary = summarize(read_run(job.folder), job.thresholds)
-    after = [(each.stat().st_size, each.name) for each in sorted(job.folder.glob("*.jsonl"))]
-    return job.folder, digest if before == after else None, summary
+def _summarize(job: _Job) -> tuple[Path, str, Summary | None]:
+    """The run's digest, and its summary unless that digest was known."""
+    if job.known_digest and digest_of_run(job.folder) == job.known_digest:
+        return job.folder, job.known_digest, None
+    run = read_run(job.folder)
+    return job.folder, repr(run.seals), summarize(run, job.thresholds)
 
 
 def summarize_set(
@@ -59,7 +56,7 @@ def summarize_set(
     fresh = {}
     for folder, digest, summary in pool(_summarize, jobs):
         found[folder] = summary or found[folder]
-        if digest and not found[folder].warnings:  # a warning names the path that the set was opened by
+        if not found[folder].warnings:  # a warning names the path that the set was opened by
             with contextlib.suppress(UnicodeError, OverflowError):
                 fresh[folder.name] = Entry(stamps[folder], digest, msgspec.msgpack.encode(found[folder]))
     if cache and fresh:

@@ -39,6 +39,8 @@ from seamtap.recordings.records import (
 )
 from seamtap.recordings.tally import Tally
 
+_OF_A_CALL = (Request, Response, Late)
+
 
 @dataclass
 class Call:
@@ -111,6 +113,7 @@ class Run:
     work: Patch | None = field(default=None, repr=False)  # the record that holds `diff`
     snapshots: list[Server] = field(default_factory=list)
     wire_chains: dict[str, int] = field(default_factory=dict, repr=False)  # the line at which each value was reached
+    seals: dict[str, str] = field(default_factory=dict, repr=False)  # each file's last chain value: a digest of it
     grade_places: list[tuple[str, int]] = field(
         default_factory=list, repr=False
     )  # the file and line of each of `grades`
@@ -204,6 +207,7 @@ def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[byt
                     run.wire_chains[reader.position.chain] = reader.position.line
                 if isinstance(record, Torn):
                     run.warnings.append(f"{path}, line {reader.position.line - 1}: a write was interrupted here")
+        run.seals[name] = reader.position.chain
         if reader.tail:
             run.warnings.append(
                 f"{path}, line {reader.position.line + 1}: the last line is torn "
@@ -217,7 +221,7 @@ def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainRe
     if isinstance(record, Request) and record.call == len(run.calls) + 1:
         pool += record.pool
         run.calls.append(Call(record, pool, line))
-    elif isinstance(record, Request | Response | Late):
+    elif isinstance(record, _OF_A_CALL):
         call = run.calls[record.call - 1] if 1 <= record.call <= len(run.calls) else None
         if call and isinstance(record, Response) and call.response is None:
             call.response, call.response_line = record, line

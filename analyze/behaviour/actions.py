@@ -82,7 +82,7 @@ def tool_action(name: str, arguments: Json) -> Action:
     role = _role_of(name)
     remarks = agents.KNOWN_REMARK_KEYS if name.lower() in agents.TOOLS else agents.REMARK_KEYS
     kept = {key: value for key, value in arguments.items() if key not in remarks} or arguments
-    key = next((key for key in agents.COMMAND_KEYS if isinstance(kept.get(key), str | list)), None)
+    key = next((key for key in agents.COMMAND_KEYS if type(kept.get(key)) in (str, list)), None)
     if key and role in ("shell", ""):
         command = _command(kept[key])
         place = as_text(kept.get("workdir") or kept.get("cwd") or kept.get("directory"))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Literal, NamedTuple
 
 from seamtap.analyze.behaviour import agents
@@ -17,7 +18,7 @@ _PATH = re.compile(r"[\w./@~+][\w./@~+-]*")
 _NOT_A_PROGRAM = re.compile(r"\w+=|-|\d+[smh]?$")
 _IN_PLACE = re.compile(r"-[a-zA-Z]*i|--in-place")
 _HEREDOC = re.compile(r"""<<-?\s*["']?(\w+)["']?""")
-_TOKEN = re.compile(r"""[0-9&]?>>?&?|<+|[;&|\n()]+|(?:[^\s;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.S)
+_TOKEN = re.compile(r"""[0-9&]?>>?&?|<+|[;&|\n()]+|(?:[^\s;&|<>()'"\\]++|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.S)
 _SCRIPT_WRITES = re.compile(r"""open\([^()\n]{0,200}["'][wa][bt+]?["']|\.write_text\(|writeFileSync\(""")
 _QUOTED_PATH = re.compile(r"""["']([\w./-]{1,200}\.[A-Za-z]{1,5})["']""")
 _CHECKING_SCRIPT = re.compile(r"test|repro|verify|check", re.I)
@@ -58,16 +59,21 @@ class Effect(NamedTuple):
     waits: bool = False
 
 
+_SEARCH = Effect("search")
+
+
 def effect_of(command: str) -> Effect:
     """The most consequential of the command's parts decides its kind."""
     command = command[:_MAX_COMMAND]
-    first = command.split("\n", 1)[0].split()
+    first = command.partition("\n")[0].split(None, 3)
     if first and first[0] in agents.SHELL_TOOLS:  # the lines after it are its text, not commands
         return _own_tool(first)
     script = _without_heredocs(command)
     if "echo" in script and agents.FINISHING_COMMAND.search(script):
         return Effect("finish")
     parts = list(_parts(script, command))
+    if len(parts) == 1 and len(parts[0].files) < 2:  # as most commands are
+        return parts[0]
     kinds = {part.kind for part in parts} or {"command"}
     kind = next(kind for kind in _RANK if kind in kinds)
     files = tuple(dict.fromkeys(name for part in parts if part.kind == kind for name in part.files))
@@ -122,7 +128,9 @@ def _parts(script: str, whole: str) -> Iterator[Effect]:
     words: list[str] = []
     redirect, is_piped = "", False
     for token in [*_TOKEN.findall(script), ";"]:
-        if token[0] in ";&|\n()" and ">" not in token:
+        if token[0] not in ";&|\n()<>0123456789" and not redirect:
+            words.append(token.strip("'\""))
+        elif token[0] in ";&|\n()" and ">" not in token:
             effect = _program(words, whole)
             if effect and not (is_piped and effect.kind in ("read", "search", "command")):  # a filter
                 yield effect
@@ -149,7 +157,7 @@ def _rewritten_files(script: str) -> tuple[str, ...]:
 
 
 def _paths(words: list[str]) -> tuple[str, ...]:
-    return tuple(word for word in words if _PATH.fullmatch(word) and not word.isdecimal())
+    return tuple(filterfalse(str.isdecimal, filter(_PATH.fullmatch, words)))
 
 
 def _program(words: list[str], whole: str) -> Effect | None:
@@ -174,8 +182,10 @@ def _program(words: list[str], whole: str) -> Effect | None:
     ):
         return None
     program, arguments = words[start].rpartition("/")[2].rstrip("0123456789."), words[start + 1 :]
-    operands = [word for word in arguments if not word.startswith("-")]
-    if program in ("sed", "perl") and any(_IN_PLACE.match(word) for word in arguments):
+    if program in _SEARCHERS:
+        return _SEARCH
+    operands = [word for word in arguments if word[:1] != "-"]
+    if program in ("sed", "perl") and any(map(_IN_PLACE.match, arguments)):
         return Effect("edit", _paths([word for word in operands if word and not word.startswith("s/")][-1:]))
     if program in ("apply_patch", "applypatch", "patch") or (program == "git" and operands[:1] == ["apply"]):
         return Effect("edit", patched_files(whole))
@@ -188,8 +198,6 @@ def _program(words: list[str], whole: str) -> Effect | None:
     if program in _READERS:
         files = _paths(operands[1:] if program in ("sed", "awk") else operands)
         return Effect("read", files, waits=program == "tail" and any(name.endswith((".log", ".out")) for name in files))
-    if program in _SEARCHERS:
-        return Effect("search")
     if program in _TESTERS or (program in _BUILDERS and any(word.startswith(("test", "check")) for word in operands)):
         return Effect("test", runs_code=True)
     if program in _INTERPRETERS or "/" in words[start]:

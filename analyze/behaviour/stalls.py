@@ -2,7 +2,9 @@
 
 from collections import deque
 from dataclasses import dataclass, field, fields
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
+
+from msgspec import Struct
 
 from seamtap.analyze.behaviour.actions import MESSAGE
 from seamtap.analyze.behaviour.outcomes import Outcomes
@@ -56,7 +58,7 @@ class Stall:
         return sum(step.tokens for step in self.wasted)
 
 
-class _Seen(NamedTuple):
+class _Seen(Struct):
     step: Step
     action: int
     pair: int  # the action and its result
@@ -77,7 +79,7 @@ class StallDetector:
         self._idle: list[Step] = []
         self._actions: set[int] = set()
         self._results: set[int] = set()
-        self._lines: set[int] = set()
+        self._lines: set[str] = set()
         self._outcomes = Outcomes()
         self._has_waited = False
         self.ongoing: Stall | None = None
@@ -139,10 +141,10 @@ class StallDetector:
         self._results.add(result)
         if step.kind == "read" and is_new_result:
             # Paging shows new lines. Reading what was already read, a little shifted, shows only a new heading.
-            lines = set(map(hash, step.result.split("\n")))
-            new = len(lines - self._lines)
-            self._lines |= lines
-            return new > 2 or new > 0.2 * len(lines)
+            lines, known = step.result.split("\n"), len(self._lines)
+            self._lines.update(lines)
+            new = len(self._lines) - known
+            return new > 2 or new > 0.2 * len(set(lines))
         # A new command that says nothing, or a new use of an unknown tool, may well have changed something.
         may_have_acted = step.kind == "command" and not step.failed and not (step.result and step.action.role)
         return is_new_result or (is_new_action and (step.is_edit or (may_have_acted and step.action.tool != MESSAGE)))

@@ -137,7 +137,7 @@ class Threader:
 
         def is_echoed(turn: Turn, choice: Choice) -> bool:
             if choice.tool_calls:
-                return any(each.id in identifiers for each in choice.tool_calls)
+                return not identifiers.isdisjoint([each.id for each in choice.tool_calls])
             assert turn.prompt  # a summary that another prompt wrote may come back as the model's own words
             said, opening = _last_said(prompt.messages), _opening(prompt.messages)
             is_related = _is_same_agent(turn.prompt, prompt) or _opening(turn.prompt.messages)[-1:] == opening[-1:]
@@ -290,6 +290,8 @@ class Threader:
 def _results_for(actions: list[Action], messages: list[Message]) -> list[ToolResult | None]:
     """By call id; or in order, where the ids are missing, repeated or rewritten."""
     given = [result for message in messages for result in message.results]
+    if len(given) == len(actions) == 1:
+        return [given[0]]
     by_id: dict[str | None, ToolResult] = {result.call_id: result for result in given}
     if len(by_id) == len(given) and any(action.id in by_id for action in actions):
         return [by_id.get(action.id) for action in actions]
