@@ -65,10 +65,12 @@ def as_json(audit: Audit) -> Row:
 class _Reading:
     """A set, read whole and held against itself and its plan."""
 
-    def __init__(self, shelf: Shelf, request: Request, pool: Pool) -> None:
+    def __init__(
+        self, shelf: Shelf, thresholds: Thresholds, metrics: Metrics | None, pool: Pool, *, finds_secrets: bool = False
+    ) -> None:
         self.shelf, self.audit = shelf, Audit()
-        requests = [Request(folder, files, *request[2:]) for folder, files in shelf.runs()]
-        found = (in_turn if request.metrics else pool)(examine, requests)  # a user's functions cannot be sent
+        requests = [Request(folder, files, thresholds, metrics, finds_secrets) for folder, files in shelf.runs()]
+        found = (in_turn if metrics else pool)(examine, requests)  # a user's functions cannot be sent
         self.examined: list[Examined] = sorted(found, key=lambda run: run.folder)
         self.digests = {name: digest for run in self.examined for name, digest in run.digests.items()}
         self.digests |= {name: shelf.digest(name) for name in evidence_names(shelf) if name not in self.digests}
@@ -151,7 +153,7 @@ def publish(
         raise SeamtapError(f"no recordings in {path}: it is not a folder of runs")
     if archive and Path(archive).suffix.lower() != ".zip":
         raise WrongUsage(f"the archive is a zip file, so its name must end in .zip, unlike {archive}")
-    reading = _Reading(shelf, Request("", shelf, thresholds, metrics, True), pool)
+    reading = _Reading(shelf, thresholds, metrics, pool, finds_secrets=True)
     audit, exclusions = reading.audit, _exclusions(reading, exclude or {})
     evidence = reading.evidence(exclusions)
     audit.findings += (
@@ -234,8 +236,7 @@ def check(
     if published is None and (pinned or not (docs or claims)):
         raise unpublished(shelf.root)
     texts = {str(doc): read_text(Path(doc)) for doc in docs}
-    stall = {name: str(value) for name, value in (published.stall if published else {}).items()}
-    reading = _Reading(shelf, Request("", shelf, Thresholds.parse(stall), metrics), pool)
+    reading = _Reading(shelf, published.thresholds if published else Thresholds(), metrics, pool)
     audit, exclusions = reading.audit, published.exclusions if published else []
     audit.files, audit.digest = len(reading.digests), None if data is None else digest_of(data)
     if audit.plan and pinned == audit.plan.digest:

@@ -11,6 +11,7 @@ from seamtap.analyze.selection import by_task, groups
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.rows import Row
+from seamtap.recordings.tally import cost_in_millionths
 
 MEASURES = ("tokens", "completion_tokens", "calls")
 
@@ -44,11 +45,7 @@ def cost_of(run: Summary, prices: Mapping[str, Price]) -> float | None:
         price = prices.get(model) or prices.get(run.label("model") or "") or prices.get("*")
         if price is None or spend.cached > spend.prompt:  # such counts contradict each other
             return None
-        cost += (
-            (spend.prompt - spend.cached) * price.prompt
-            + spend.cached * price.cached
-            + spend.completion * price.completion
-        )
+        cost += cost_in_millionths(spend.prompt, spend.completion, spend.cached, price)
     return cost / 1e6 if prices else None
 
 

@@ -12,6 +12,7 @@ from msgspec import Meta
 from seamtap import __version__
 from seamtap.analyze.ablation import ablate
 from seamtap.analyze.auditing.shelf import Shelf
+from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.budgets import budgets
 from seamtap.analyze.compare import compare
 from seamtap.analyze.overview import overview, total
@@ -142,6 +143,10 @@ class Claims(msgspec.Struct, omit_defaults=True):
     exclusions: list[Exclusion] = []
     stall: dict[str, int] = {}
     own: list[str] = []  # the experimenter's own columns
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds.parse({name: str(value) for name, value in self.stall.items()})
 
 
 def latest(metric: str) -> int:

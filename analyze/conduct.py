@@ -12,6 +12,7 @@ from seamtap.recordings.globs import matches_any
 from seamtap.recordings.plan import DISQUALIFIERS, TIMEOUT, Policy, Terms, grading_of, terms_of
 from seamtap.recordings.reader import Run
 from seamtap.recordings.rows import Row
+from seamtap.recordings.tally import cost_in_millionths
 
 ASSESSED = ("review_minutes", "correction_minutes", "interventions", "accepted", "reason")
 _NETWORK_COMMANDS = ["curl", "wget", "ssh", "scp", "sftp", "nc", "git clone", "git fetch", "git pull", "git push"]
@@ -68,9 +69,8 @@ def _cost(terms: Terms, row: Row) -> float | None:
     """Unknown, not a guess, unless every call was metered."""
     if terms.price is None or row["lower_bound"]:
         return None
-    cached = min(row["cached_tokens"] or 0, row["prompt_tokens"])
-    counts = row["prompt_tokens"] - cached, row["completion_tokens"], cached
-    return float(sum(count * rate for count, rate in zip(counts, terms.price.rates, strict=True)) / 1e6)
+    counts = row["prompt_tokens"], row["completion_tokens"], row["cached_tokens"] or 0
+    return cost_in_millionths(*counts, terms.price.rates) / 1e6
 
 
 def _spent(run: Run, terms: Terms, row: Row) -> list[str]:

@@ -37,14 +37,13 @@ def summarize_set(
     metrics: Metrics | None = None,
     *,
     pool: Pool = in_turn,
-    cached: bool = True,
 ) -> list[Summary]:
     """In name order. With an experimenter's own `metrics`, every run is read anew, in this process."""
     recordings, thresholds = RecordingSet(path), thresholds or Thresholds()
     if metrics:
         return [summarize(run, thresholds, metrics) for run in recordings]
-    cache = Cache(recordings.root, repr(thresholds)) if cached else None
-    known = cache.load() if cache else {}
+    cache = Cache(recordings.root, repr(thresholds))
+    known = cache.load()
     found: dict[Path, Summary] = {}
     stamps, jobs = {}, []
     for folder in recordings.folders:
@@ -59,6 +58,6 @@ def summarize_set(
         if not found[folder].warnings:  # a warning names the path that the set was opened by
             with contextlib.suppress(UnicodeError, OverflowError):
                 fresh[folder.name] = Entry(stamps[folder], digest, msgspec.msgpack.encode(found[folder]))
-    if cache and fresh:
+    if fresh:
         cache.store(fresh)
     return [found[folder] for folder in recordings.folders]

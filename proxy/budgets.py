@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from seamtap.recordings.dialects.base import Usage
 from seamtap.recordings.records import Limit
-from seamtap.recordings.tally import Tally
+from seamtap.recordings.tally import Tally, cost_in_millionths
 
 _WORDS = {
     "completion_tokens": ("completion tokens", "--max-completion-tokens"),
@@ -40,8 +40,7 @@ class Budget:
             if threshold is not None and used >= threshold:
                 return Limit(name, threshold, used)
         if self.cost is not None and self.price:
-            cached = min(prompt, tally.cached or 0)
-            millionths = (prompt - cached) * self.price[0] + completion * self.price[1] + cached * self.price[2]
+            millionths = cost_in_millionths(prompt, completion, tally.cached or 0, self.price)
             if millionths >= self.cost * 1e6:
                 return Limit("cost", round(self.cost * 1e6), round(millionths))
         return None

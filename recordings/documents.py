@@ -1,6 +1,8 @@
 """A set's whole-file JSON documents: its plan and its claims."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,15 +15,21 @@ MAX_DOCUMENT_BYTES = 128 << 20
 Document = TypeVar("Document")
 
 
-def replace_file(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """A reader, or a crash, finds either the old file or the new one."""
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o600) -> Iterator[Path]:
+    """Yields a draft to write. A reader, or a crash, finds either the old file or the new one."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.touch(mode=mode)
-        draft.write_bytes(data)
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace_file(path: Path, data: bytes, mode: int = 0o600) -> None:
+    with replacing(path, mode) as draft:
+        draft.write_bytes(data)
 
 
 def write_document(path: Path, document: object) -> None:

@@ -6,6 +6,7 @@ import sqlite3
 import sys
 from collections.abc import Iterable
 from contextlib import closing
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,7 @@ class _Progress(msgspec.Struct):
     last_call: int = 0
 
 
+@cache
 def load_sqlite_utils() -> Any:
     """It is slow to import, and only a new index needs it. A proxy loads it first, so that no call waits for it."""
     # It imports pandas wherever that is installed, which alone would double a proxy's memory.

@@ -17,6 +17,7 @@ from seamtap.recordings.records import Count, Grade, Time
 PLAN_FORMAT = 1
 GRADER = "study"
 INFRASTRUCTURE = "infrastructure"  # the end of an attempt that failed for no fault of the agent's
+NO_RESULT = (INFRASTRUCTURE, "interrupted")  # the only ends after which a trial may be tried again
 TIMEOUT = "timeout"
 
 Disqualifier = Literal["out_of_scope", "forbidden_change", "regression", "permission", "over_budget"]

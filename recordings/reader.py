@@ -12,7 +12,7 @@ from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.chain import ChainReader
 from seamtap.recordings.codings import decode_body
-from seamtap.recordings.errors import DamagedRecording, SeamtapError
+from seamtap.recordings.errors import DamagedRecording, SeamtapError, WrongUsage
 from seamtap.recordings.jsonvalues import Json, as_object, parse
 from seamtap.recordings.logfile import lines_of
 from seamtap.recordings.pool import rebuild
@@ -114,9 +114,7 @@ class Run:
     snapshots: list[Server] = field(default_factory=list)
     wire_chains: dict[str, int] = field(default_factory=dict, repr=False)  # the line at which each value was reached
     seals: dict[str, str] = field(default_factory=dict, repr=False)  # each file's last chain value: a digest of it
-    grade_places: list[tuple[str, int]] = field(
-        default_factory=list, repr=False
-    )  # the file and line of each of `grades`
+    grade_places: list[tuple[str, int]] = field(default_factory=list, repr=False)  # each grade's file and line
 
     @property
     def id(self) -> str | None:
@@ -184,13 +182,18 @@ def read_run(folder: str | os.PathLike[str], *, calls: bool = True) -> Run:
     return load_run(folder, [path.name for path in files if calls or path.name != names.WIRE])
 
 
+def folder_name(folder: Path) -> str:
+    """Also of `.` and `..`."""
+    return Path(os.path.abspath(folder)).name
+
+
 def open_file(path: Path) -> IO[bytes]:
     return path.open("rb", buffering=1 << 18)
 
 
 def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:
     """A run from these of its files, in this order, wherever `opener` finds them."""
-    run = Run(Path(os.path.abspath(folder)).name, folder)
+    run = Run(folder_name(folder), folder)
     pool: list[Blob] = []
     for name in files:
         path = folder / name
@@ -278,6 +281,11 @@ class RecordingSet:
                 f"no recordings in {self.root}: no folder in it has a {names.WIRE}. "
                 "Make some with `seamtap record` or `seamtap proxy`."
             )
+
+    def require_outside(self, out: Path) -> None:
+        place = out.resolve()
+        if any(place.is_relative_to(each.resolve()) for each in self.folders):
+            raise WrongUsage(f"{out} is inside a run's folder, which holds evidence only")
 
     def __iter__(self) -> Iterator[Run]:
         return map(read_run, self.folders)

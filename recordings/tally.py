@@ -10,6 +10,12 @@ def add_known(total: int | None, count: int | None) -> int | None:
     return total if count is None else (total or 0) + count
 
 
+def cost_in_millionths(prompt: int, completion: int, cached: int, rates: tuple[float, float, float]) -> float:
+    """`rates` are for a million prompt, completion and cached tokens. The prompt includes the cached ones."""
+    cached = min(cached, prompt)
+    return (prompt - cached) * rates[0] + cached * rates[2] + completion * rates[1]
+
+
 class Tally(Struct):
     calls: int = 0  # model calls that were forwarded
     unmetered_calls: int = 0  # those of them without final usage, which make each total a lower bound

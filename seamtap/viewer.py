@@ -23,7 +23,7 @@ from seamtap.analyze.sets import summarize_set
 from seamtap.recordings import names
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.plan import read_plan
-from seamtap.recordings.reader import is_run_folder, read_run, run_folders
+from seamtap.recordings.reader import folder_name, is_run_folder, read_run, run_folders
 
 # A page elsewhere can point its own name at 127.0.0.1, but its requests still carry that name.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.I)
@@ -44,7 +44,7 @@ class Site:
 
     def _folders(self) -> dict[str, Path]:
         folders = [self._root] if is_run_folder(self._root) else run_folders(self._root)
-        return {Path(os.path.abspath(folder)).name: folder for folder in folders}
+        return {folder_name(folder): folder for folder in folders}
 
     def _stamp(self) -> str:
         stamps = []
@@ -67,8 +67,7 @@ class Site:
                     threading.Thread(target=self._check, daemon=True).start()
             audit = self._audit
             if self._page[0] != (version := f"{stamp} {self._audited} {audit.verdict}"):
-                stall = {name: str(value) for name, value in claims.stall.items()} if claims else {}
-                self._thresholds = Thresholds.parse(stall)
+                self._thresholds = claims.thresholds if claims else None
                 excluded = {each.run for each in claims.exclusions} if claims else set()
                 found = summarize_set(root, self._thresholds) if self._folders() else []
                 runs = [run for run in found if run.name not in excluded]

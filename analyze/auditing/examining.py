@@ -18,7 +18,7 @@ from seamtap.analyze.summary import Summary, summarize
 from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.errors import DamagedRecording
-from seamtap.recordings.plan import INFRASTRUCTURE, Terms, grading_of, study_grade, terms_of
+from seamtap.recordings.plan import NO_RESULT, Terms, grading_of, study_grade, terms_of
 from seamtap.recordings.reader import Run, in_reading_order, load_run
 from seamtap.recordings.records import Packed
 
@@ -78,7 +78,7 @@ def _describe(result: Examined, run: Run, request: Request) -> None:
     result.terms, result.is_graded = terms_of(run), grade is not None
     result.checks = [check.command for check in grading.checks] if grading and grading.checks else None
     result.is_regraded = grade is not None and grade.resolved not in (None, run.resolved)
-    result.has_ended = bool(run.end and run.end.reason not in (INFRASTRUCTURE, "interrupted"))
+    result.has_ended = bool(run.end and run.end.reason not in NO_RESULT)
     result.traffic = traffic_of(run)
     if request.finds_secrets:
         result.secrets = list(islice(_secrets(run, request.shelf), _MAX_FINDINGS))

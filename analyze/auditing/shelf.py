@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import IO, Self
 
 from seamtap.recordings import names
-from seamtap.recordings.documents import MAX_DOCUMENT_BYTES
+from seamtap.recordings.documents import MAX_DOCUMENT_BYTES, replacing
 from seamtap.recordings.errors import SeamtapError, TooLarge
-from seamtap.recordings.reader import open_file
+from seamtap.recordings.reader import folder_name, open_file
 
 MAX_DEPTH = 16
 MAX_FILES = 2_000_000
@@ -56,7 +56,7 @@ class Shelf:
 
     @property
     def name(self) -> str:
-        return Path(os.path.abspath(self.root)).name
+        return folder_name(self.root)
 
     def runs(self) -> list[tuple[str, Self]]:
         """Each run's folder and retried attempt's, with a shelf of its files alone."""
@@ -180,16 +180,11 @@ def _is_bomb(unpacked: int, archive: Path) -> bool:
 
 
 def write_archive(shelf: Shelf, files: list[str], path: Path) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with replacing(path) as draft:
         for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
-            draft.touch(mode=0o600)
             with zipfile.ZipFile(draft, "w", method, strict_timestamps=False) as archive:
                 for name in files:
                     archive.write(shelf.root / name, f"{shelf.name}/{name}")
                 unpacked = sum(member.file_size for member in archive.infolist())
             if not _is_bomb(unpacked, draft):
                 break
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.behaviour.threads import CUT_SHORT, Role, Thread, Threader, Turn
 from seamtap.analyze.conversation import read_message
 from seamtap.recordings.jsonvalues import as_objects
-from seamtap.recordings.plan import INFRASTRUCTURE
+from seamtap.recordings.plan import NO_RESULT
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import CLOSING_MESSAGES
 
@@ -67,7 +67,7 @@ def _ending(run: Run, threader: Threader) -> tuple[Ending, str]:
             return "budget", f"call {call.number} was refused: {call.response.cause}"
     reason = run.end.reason if run.end else ""
     stated: list[tuple[Ending, bool]] = [
-        ("interrupted", reason in ("interrupted", INFRASTRUCTURE)),
+        ("interrupted", reason in NO_RESULT),
         ("context_overflow", bool(agents.CONTEXT_EXITS.search(reason))),
         ("breakdown", bool(agents.BREAKDOWN_EXITS.search(reason))),
         ("budget", bool(agents.BUDGET_EXITS.search(reason))),

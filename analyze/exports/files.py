@@ -14,7 +14,7 @@ from seamtap.analyze.selection import select
 from seamtap.analyze.summary import Summary, summarize
 from seamtap.analyze.tables import render
 from seamtap.recordings.errors import SeamtapError, WrongUsage
-from seamtap.recordings.reader import RecordingSet, Run, read_run
+from seamtap.recordings.reader import RecordingSet, Run, folder_name, read_run
 
 
 def export(
@@ -31,9 +31,8 @@ def export(
     if kind not in FORMATS or (exclude and kind != "swebench") or (table and kind != "parquet"):
         raise WrongUsage(f"the formats are {', '.join(FORMATS)}; --exclude is for swebench, and --table for parquet")
     recordings, out = RecordingSet(folder), Path(out)
-    if any(out.resolve().is_relative_to(each.resolve()) for each in recordings.folders):
-        raise WrongUsage(f"{out} is inside a run's folder, which holds evidence only")
-    folders = {Path(os.path.abspath(each)).name: each for each in recordings.folders}
+    recordings.require_outside(out)
+    folders = {folder_name(each): each for each in recordings.folders}
     chosen = select([summarize(run) for run in recordings], where or {})
     if kind == "evidence":
         chosen = sorted(

@@ -27,7 +27,7 @@ from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import one_line, printable
 
 _HERE = Path(__file__).parent
-_LISTED = ("resolved", "ended", "failure", "violations", "calls", "tokens", "lower_bound", "seconds", "peak_context")
+_LISTED = ("resolved", "ended", "failure", "violations", "calls", "tokens", "lower_bound", "seconds")
 _BATCH = 32
 FAILED = "The audit FAILED, so do not rely on these figures. If runs were added on purpose, publish the set again."
 

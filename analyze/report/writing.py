@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seamtap.analyze import audit
-from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.claims import read_claims
 from seamtap.analyze.pool import Pool, in_turn
 from seamtap.analyze.report.layout import Layout
@@ -17,7 +16,7 @@ from seamtap.recordings import names
 from seamtap.recordings.documents import replace_file
 from seamtap.recordings.errors import SeamtapError, WrongUsage
 from seamtap.recordings.plan import read_plan
-from seamtap.recordings.reader import RecordingSet
+from seamtap.recordings.reader import RecordingSet, folder_name
 
 
 class Written(NamedTuple):
@@ -40,20 +39,19 @@ def write_report(
     recordings, out = RecordingSet(folder), Path(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise WrongUsage(f"the report is an HTML file, so its name must end in .html, unlike {out}")
-    if any(out.resolve().is_relative_to(each.resolve()) for each in recordings.folders):
-        raise WrongUsage(f"{out} is inside a run's folder, which holds evidence only")
+    recordings.require_outside(out)
     root, state, thresholds = recordings.root, UNPUBLISHED, None
     if (root / names.CLAIMS).exists():
         checked = audit.check(root, pool=pool)
         state, runs, plan = AuditState.of(audit.as_json(checked)), checked.runs, checked.plan
-        thresholds = Thresholds(**read_claims(root).stall)
+        thresholds = read_claims(root).thresholds
     else:
         runs, plan = summarize_set(root, pool=pool), read_plan(root)
     if not (runs := select(runs, where or {})) and where:
         raise SeamtapError("no run was chosen, so no report was written")
     # A scorecard of some of a study's runs could clear a candidate that the others disqualify.
     layout = Layout(runs, plan, rows, columns, has_scorecard=not where)
-    folders = {Path(os.path.abspath(each)).name: each for each in recordings.folders}
+    folders = {folder_name(each): each for each in recordings.folders}
     embedded = dict(timelines(runs, folders, max_mb << 20, thresholds, pool))
     title = " ".join([root.resolve().name, *(f"{key}={value}" for key, value in (where or {}).items())])
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -33,7 +33,7 @@ from seamtap.proxy.settings import Settings
 from seamtap.recordings.blobs import pack
 from seamtap.recordings.documents import replace_file
 from seamtap.recordings.jsonvalues import as_text, storable
-from seamtap.recordings.plan import INFRASTRUCTURE, TIMEOUT, Terms
+from seamtap.recordings.plan import INFRASTRUCTURE, NO_RESULT, TIMEOUT, Terms
 from seamtap.recordings.reader import Run, read_run
 from seamtap.recordings.records import MAX_BODY_BYTES, End, Event, Patch, now
 from seamtap.recordings.redact import safe_text
@@ -161,7 +161,7 @@ def _run_agent(order: Order, run: Recording, space: Workspace) -> tuple[Finished
     if finished.exit_code is None:
         return finished, TIMEOUT
     # An agent must not be able to claim another attempt.
-    return finished, "exited" if reason in ("", INFRASTRUCTURE, "interrupted") else reason
+    return finished, "exited" if reason in ("", *NO_RESULT) else reason
 
 
 def _require_working_server(run: Run) -> None:

@@ -15,7 +15,7 @@ from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.errors import RunLocked
 from seamtap.recordings.logfile import make_private_folder
-from seamtap.recordings.plan import GRADER, INFRASTRUCTURE, study_grade
+from seamtap.recordings.plan import GRADER, NO_RESULT, study_grade
 from seamtap.recordings.reader import Run, evidence_files, read_run
 from seamtap.recordings.records import Grade, now
 from seamtap.recordings.writer import RunWriter
@@ -39,7 +39,7 @@ def is_done(folder: Path) -> bool:
 
 
 def _awaits_grade(run: Run | None) -> bool:
-    return bool(run and run.work and run.end and run.end.reason not in (INFRASTRUCTURE, "interrupted"))
+    return bool(run and run.work and run.end and run.end.reason not in NO_RESULT)
 
 
 def _set_aside(folder: Path) -> int:
