@@ -231,6 +231,8 @@ def check(
     shelf = Shelf.of(path)
     data = shelf.document(names.CLAIMS)
     published = None if data is None else parse_document(data, shelf.root / names.CLAIMS, Claims, CLAIMS_FORMAT)
+    if published and published.plan:
+        consistent(published.plan, shelf.root / names.CLAIMS)
     if published is None and not shelf.runs():
         raise SeamtapError(f"no recordings in {path}: no folder in it has a {names.WIRE}")
     if published is None and (pinned or not (docs or claims)):
@@ -287,8 +289,6 @@ def _against_claims(reading: _Reading, published: Claims, evidence: Evidence) ->
         audit.findings.append(
             finding("evidence_changed", f"is not the plan that {names.CLAIMS} has", root / names.PLAN)
         )
-    if published.plan:
-        consistent(published.plan, root / names.CLAIMS)
     if not recomputing.count(published.figures):
         audit.findings.append(finding("evidence_incomplete", "states no figure", root / names.CLAIMS))
     skipped: list[str] = []

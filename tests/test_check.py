@@ -346,3 +346,9 @@ def test_what_a_new_publication_drops_is_said(published):
     shutil.rmtree(published / "good")
     said = seamtap("publish", published).stderr
     assert "3 files changed or went" in said and "no longer excluded" in said
+
+
+def test_a_plan_in_the_claims_that_contradicts_itself_is_a_clear_error(study):
+    (study / "plan.json").unlink()
+    edit_claims(study, lambda claims: claims["plan"]["trials"][0].update(task="absent"))
+    assert "names a harness, model or task that it lacks" in seamtap("check", study, status=1).stderr
