@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean
 
-from seamtap.analyze import stats
+from seamtap.analyze import statistics as stats
 from seamtap.analyze.compare import contrast
-from seamtap.analyze.custom import merge
+from seamtap.analyze.facts.own_columns import merge
 from seamtap.analyze.overview import figures, total
 from seamtap.analyze.selection import groups, label_names, require_known
 from seamtap.analyze.summary import Summary

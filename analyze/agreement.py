@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import combinations
 
-from seamtap.analyze.stats import cohens_kappa
+from seamtap.analyze.statistics import cohens_kappa
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.rows import Row
 

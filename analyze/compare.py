@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 
-from seamtap.analyze import stats
+from seamtap.analyze import statistics as stats
 from seamtap.analyze.selection import groups, label_names, natural, outcomes, require_known
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.errors import WrongUsage
@@ -40,7 +40,7 @@ def compare(runs: Sequence[Summary], factor: str, baseline: str, by: Sequence[st
     return rows
 
 
-def _pooled(runs: Sequence[Summary]) -> dict[str, stats.Outcome]:
+def _pooled(runs: Sequence[Summary]) -> dict[str, stats.TaskScore]:
     graded = [run.resolved for run in runs if run.resolved is not None]
     return {"": (sum(graded), len(graded))} if graded else {}
 

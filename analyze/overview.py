@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from statistics import median
 
-from seamtap.analyze import stats
-from seamtap.analyze.failures import FAILURES
+from seamtap.analyze import statistics as stats
+from seamtap.analyze.behaviour.failures import FAILURES
 from seamtap.analyze.selection import by_task, groups, label_names, outcomes, require_known
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.rows import Row
@@ -68,9 +68,9 @@ def figures(runs: Sequence[Summary], cluster: str | None = None) -> Row:
 
 
 def _clusters(
-    runs: Sequence[Summary], graded: dict[str, stats.Outcome], label: str | None
-) -> list[list[stats.Outcome]]:
-    clusters: dict[tuple[str | None, str], list[stats.Outcome]] = {}
+    runs: Sequence[Summary], graded: dict[str, stats.TaskScore], label: str | None
+) -> list[list[stats.TaskScore]]:
+    clusters: dict[tuple[str | None, str], list[stats.TaskScore]] = {}
     for task, members in by_task(runs).items():
         if task in graded:
             shared = members[0].label(label) if label else None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple, Self
 
-from seamtap.analyze import stats
+from seamtap.analyze import statistics as stats
 from seamtap.analyze.overview import overview
 from seamtap.analyze.selection import groups, outcomes
 from seamtap.analyze.summary import Summary
@@ -17,7 +17,7 @@ _MATRIX_KEYS = (
     *("labels", "runs", "ungraded", "tasks", "missing_tasks", "resolved", "rate", "rate_interval", "median_calls"),
     *("tokens_per_resolved", "tokens_per_resolved_interval", "lower_bound", "failures"),
 )
-Cells = dict[tuple[str, str], dict[str, stats.Outcome]]
+Cells = dict[tuple[str, str], dict[str, stats.TaskScore]]
 
 
 class ReferencePoint(NamedTuple):

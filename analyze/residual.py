@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from statistics import fmean
 
-from seamtap.analyze import stats
+from seamtap.analyze import statistics as stats
 from seamtap.analyze.selection import groups
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.plan import Plan, Source

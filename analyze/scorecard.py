@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from seamtap.analyze import stats
+from seamtap.analyze import statistics as stats
 from seamtap.analyze.overview import figures, median_of, total
 from seamtap.analyze.residual import residual_gaps
 from seamtap.analyze.selection import outcomes

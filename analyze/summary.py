@@ -5,13 +5,13 @@ from statistics import median
 
 from msgspec import Struct, field
 
-from seamtap.analyze import failures
+from seamtap.analyze.behaviour import failures
 from seamtap.analyze.behaviour.stalls import Stall, Thresholds
 from seamtap.analyze.behaviour.trace import Trace, trace
-from seamtap.analyze.conduct import conduct_columns
-from seamtap.analyze.custom import Metrics, Value, measure
-from seamtap.analyze.seamfacts import SeamFacts, seam_facts
-from seamtap.analyze.trialfacts import TrialFacts, trial_facts
+from seamtap.analyze.behaviour.violations import violation_columns
+from seamtap.analyze.facts.own_columns import Metrics, Value, measure
+from seamtap.analyze.facts.seams import SeamFacts, seam_facts
+from seamtap.analyze.facts.trials import TrialFacts, trial_facts
 from seamtap.recordings.reader import Call, Run, case_id
 from seamtap.recordings.rows import Row, run_columns
 
@@ -69,7 +69,7 @@ def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics |
     answers = [each for each in responses if each.outcome == "complete" and (each.status or 200) < 400]
     behaviour = trace(run, thresholds)
     row = run_columns(run, run.tally) | _behaviour_columns(run, behaviour)
-    row |= conduct_columns(run, behaviour.steps, row)
+    row |= violation_columns(run, behaviour.steps, row)
     stop_at = min((stall.stop_at for stall in behaviour.stalls if stall.stop_at), default=None)
     unspent = [call for call in calls if stop_at and call.number >= stop_at]
     is_summed = row["totals_from"] == "calls"

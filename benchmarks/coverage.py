@@ -6,8 +6,8 @@ python -m benchmarks.coverage
 import random
 from collections.abc import Callable
 
-from seamtap.analyze import stats
-from seamtap.analyze.tables import render
+from seamtap.analyze import statistics as stats
+from seamtap.analyze.text.tables import render
 from seamtap.recordings.rows import Row
 
 SIZES = (5, 20, 80)

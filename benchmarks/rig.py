@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 import uvloop
 
-from seamtap.analyze.tables import render
+from seamtap.analyze.text.tables import render
 from seamtap.recordings.rows import Row
 
 CHAT = "/v1/chat/completions"

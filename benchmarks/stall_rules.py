@@ -14,7 +14,7 @@ from pathlib import Path
 from seamtap.analyze.behaviour.actions import tool_action
 from seamtap.analyze.behaviour.stalls import Stall, StallDetector
 from seamtap.analyze.behaviour.steps import Step
-from seamtap.analyze.tables import render
+from seamtap.analyze.text.tables import render
 from seamtap.recordings.rows import Row
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from seamtap.analyze.commands import ablating, auditing, reporting
-from seamtap.analyze.transcript import closing_line
+from seamtap.analyze.text.transcript import closing_line
 from seamtap.harness import events
 from seamtap.harness.digest.cells import CELLS, SEAMS, TEMPERAMENTS
 from seamtap.harness.study import commands as study

@@ -12,7 +12,7 @@ from seamtap.proxy.embedded import serving
 from seamtap.recordings.jsonvalues import Json, as_object, as_objects, parse
 
 MODEL = "stand-in"
-Policy = Callable[[Json], Json]  # from a request, and nothing else, to the assistant's message
+Script = Callable[[Json], Json]  # from a request, and nothing else, to the assistant's message
 
 
 def count_tokens(text: str) -> int:
@@ -42,7 +42,7 @@ def _text_of(message: Json) -> str:
 
 
 @contextlib.contextmanager
-def stand_in(policy: Policy, port: int = 0) -> Iterator[str]:
+def stand_in(policy: Script, port: int = 0) -> Iterator[str]:
     """Serve `policy` on loopback. Yields the server's URL."""
 
     async def handle(client: web.BaseRequest) -> web.StreamResponse:

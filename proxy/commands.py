@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import click
 
 from seamtap.analyze.commands import options as row_options
-from seamtap.analyze.tables import render
+from seamtap.analyze.text.tables import render
 from seamtap.proxy import options
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.reader import RecordingSet
@@ -124,10 +124,10 @@ def doctor(
     """
     import uvloop
 
-    from seamtap.proxy.doctor import Doctor, Finding
+    from seamtap.proxy.doctor import Diagnosis, Doctor
     from seamtap.proxy.upstream import Upstream
 
-    async def examine() -> list[Finding]:
+    async def examine() -> list[Diagnosis]:
         findings = []
         async for finding in Doctor(Upstream(upstream, upstream_key, upstream_ca), model, timeout).examine():
             findings.append(finding)

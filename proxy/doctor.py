@@ -43,7 +43,7 @@ _APIS: list[tuple[str, str, Json, str]] = [
 ]
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     check: str
     status: Status
     detail: str
@@ -65,41 +65,43 @@ class Doctor:
     def __init__(self, upstream: Upstream, model: str | None = None, seconds: float = 120) -> None:
         self._upstream, self._model, self._seconds = upstream, model, seconds
 
-    async def examine(self) -> AsyncIterator[Finding]:
+    async def examine(self) -> AsyncIterator[Diagnosis]:
         """A check has `failed` if agents or their token counts will not work; lesser faults are warnings."""
         try:
             version = await self._upstream.fetch("GET", "/version", [], seconds=self._seconds)
             listing = await self._upstream.fetch("GET", "/v1/models", [], seconds=self._seconds)
         except UpstreamFailed as error:
-            yield Finding("server", "failed", str(error), "start it, or correct --upstream")
+            yield Diagnosis("server", "failed", str(error), "start it, or correct --upstream")
             return
         stated = as_text(as_object(parse(version.body)).get("version"))
         name = f"version {stated}" if stated else "no version stated, so perhaps not vLLM, whose flags the fixes name"
-        yield Finding("server", "ok", f"{self._upstream.address.url}, {name}")
+        yield Diagnosis("server", "ok", f"{self._upstream.address.url}, {name}")
         if listing.status in (401, 403):
-            yield Finding(
+            yield Diagnosis(
                 "models", "failed", f"status {listing.status}", "give the server's --api-key as --upstream-key"
             )
             return
         models = {as_text(model.get("id")): model for model in models_in(listing.body)}
         self._model = self._model or next(iter(models), None)
         if self._model is None:
-            yield Finding(
+            yield Diagnosis(
                 "models", "failed", f"/v1/models lists none (status {listing.status})", "name one with --model"
             )
             return
         if models and self._model not in models:
             detail = f"{self._model} is not among: {', '.join(models)}"
-            yield Finding("models", "failed", detail, "--served-model-name, or correct --model")
+            yield Diagnosis("models", "failed", detail, "--served-model-name, or correct --model")
             return
-        yield Finding("models", "ok", f"{', '.join(models) or 'none listed'}; testing {self._model}")
+        yield Diagnosis("models", "ok", f"{', '.join(models) or 'none listed'}; testing {self._model}")
         yield _context_length(models.get(self._model, {}))
 
         chat = await self._chat(_HELLO)
-        yield Finding("chat API", "failed", chat.problem, "--chat-template FILE") if chat.problem else _answers("chat")
+        yield (
+            Diagnosis("chat API", "failed", chat.problem, "--chat-template FILE") if chat.problem else _answers("chat")
+        )
         for api, path, request, fix in _APIS:
             problem = (await self._ask(path, request)).problem
-            yield Finding(f"{api} API", "warning", problem, fix) if problem else _answers(api)
+            yield Diagnosis(f"{api} API", "warning", problem, fix) if problem else _answers(api)
         if not chat.problem:
             yield _usage("usage", chat)
             async for finding in self._streams():
@@ -126,74 +128,76 @@ class Doctor:
             "/v1/chat/completions", {"messages": messages, "max_tokens": 4, "temperature": 0, **more}
         )
 
-    async def _streams(self) -> AsyncIterator[Finding]:
+    async def _streams(self) -> AsyncIterator[Diagnosis]:
         yield _usage("streamed usage", await self._chat(_HELLO, stream=True, stream_options={"include_usage": True}))
         options = {"include_usage": True, "continuous_usage_stats": True}
         if (await self._chat(_HELLO, stream=True, stream_options=options)).first_usage:
-            yield Finding("running usage", "ok", "an aborted stream can be counted")
+            yield Diagnosis("running usage", "ok", "an aborted stream can be counted")
         else:
             detail = "chunks carry no counts, so an aborted stream's tokens will be unknown"
-            yield Finding("running usage", "warning", detail, "only vLLM sends them: --enable-force-include-usage")
+            yield Diagnosis("running usage", "warning", detail, "only vLLM sends them: --enable-force-include-usage")
 
-    async def _cached_tokens(self) -> Finding:
+    async def _cached_tokens(self) -> Diagnosis:
         await self._chat(_CACHEABLE)
         again = await self._chat(_CACHEABLE)
         cached = again.fields.get("cached_tokens")
         if cached is None:
-            return Finding(
+            return Diagnosis(
                 "cached tokens", "warning", again.problem or "not reported", "--enable-prompt-tokens-details"
             )
         if cached == 0:
-            return Finding("cached tokens", "warning", "a repeated prompt had none", "--enable-prefix-caching")
-        return Finding("cached tokens", "ok", f"{cached} of {again.fields['prompt_tokens']} on a repeated prompt")
+            return Diagnosis("cached tokens", "warning", "a repeated prompt had none", "--enable-prefix-caching")
+        return Diagnosis("cached tokens", "ok", f"{cached} of {again.fields['prompt_tokens']} on a repeated prompt")
 
-    async def _tool_round_trip(self) -> Finding:
+    async def _tool_round_trip(self) -> Diagnosis:
         question = [{"role": "user", "content": "What is the weather in Paris? Use the tool."}]
         offer: Json = {"tools": [{"type": "function", "function": _TOOL}], "max_tokens": 256}
         answer = unforced = await self._chat(question, **offer, tool_choice="auto")
         text = answer.choice.text
         if not answer.problem and not answer.choice.tool_calls:
             if "tool_call>" in text or "[TOOL_CALLS]" in text or "<function" in text or '"get_weather"' in text:
-                return Finding("tool calls", "failed", f"the call came back as text: {text[:120]!r}", _TOOL_FLAGS)
+                return Diagnosis("tool calls", "failed", f"the call came back as text: {text[:120]!r}", _TOOL_FLAGS)
             answer = await self._chat(question, **offer, tool_choice="required")
         if answer.problem or not answer.choice.tool_calls:
-            return Finding("tool calls", "failed", answer.problem or "the model made no tool call", _TOOL_FLAGS)
+            return Diagnosis("tool calls", "failed", answer.problem or "the model made no tool call", _TOOL_FLAGS)
         call = answer.choice.tool_calls[0]
         if not as_object(parse(call.arguments)):
-            return Finding("tool calls", "failed", f"the arguments are not JSON: {call.arguments[:120]!r}", _TOOL_FLAGS)
+            return Diagnosis(
+                "tool calls", "failed", f"the arguments are not JSON: {call.arguments[:120]!r}", _TOOL_FLAGS
+            )
         made = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         turns = [
             {"role": "assistant", "tool_calls": [made]},
             {"role": "tool", "tool_call_id": call.id, "content": "Sunny"},
         ]
         if problem := (await self._chat([*question, *turns], **offer | {"max_tokens": 8})).problem:
-            return Finding(
+            return Diagnosis(
                 "tool calls", "failed", f"its result was refused: {problem}", "--chat-template FILE, with tools"
             )
         if answer is not unforced:
             detail = "the round trip works, but the model called the tool only when forced"
-            return Finding("tool calls", "warning", detail, "a --chat-template that shows tools, or a stronger model")
-        return Finding("tool calls", "ok", f"{call.name}({call.arguments}) was called, and its result accepted")
+            return Diagnosis("tool calls", "warning", detail, "a --chat-template that shows tools, or a stronger model")
+        return Diagnosis("tool calls", "ok", f"{call.name}({call.arguments}) was called, and its result accepted")
 
 
-def _answers(api: str) -> Finding:
-    return Finding(f"{api} API", "ok", "answers")
+def _answers(api: str) -> Diagnosis:
+    return Diagnosis(f"{api} API", "ok", "answers")
 
 
-def _context_length(model: Json) -> Finding:
+def _context_length(model: Json) -> Diagnosis:
     length = as_count(model.get("max_model_len") or as_object(model.get("meta")).get("n_ctx"))
     if length is None:
-        return Finding("context length", "warning", "not stated")
+        return Diagnosis("context length", "warning", "not stated")
     if length < _SHORT_CONTEXT:
-        return Finding(
+        return Diagnosis(
             "context length", "warning", f"{length:,} tokens, which is short for an agent", "--max-model-len"
         )
-    return Finding("context length", "ok", f"{length:,} tokens")
+    return Diagnosis("context length", "ok", f"{length:,} tokens")
 
 
-def _usage(check: str, answer: _Answer) -> Finding:
+def _usage(check: str, answer: _Answer) -> Diagnosis:
     if answer.problem or answer.fields["usage"] != "final":
-        return Finding(
+        return Diagnosis(
             check, "failed", answer.problem or "the reply has no token counts", "--enable-force-include-usage"
         )
-    return Finding(check, "ok", f"{answer.fields['prompt_tokens']} + {answer.fields['completion_tokens']} tokens")
+    return Diagnosis(check, "ok", f"{answer.fields['prompt_tokens']} + {answer.fields['completion_tokens']} tokens")

@@ -29,12 +29,12 @@ def _comparable(request: Json) -> Json:
 
 
 @dataclass(frozen=True)
-class Shape:
+class RequestShape:
     turns: tuple[bytes, ...]
     rest: bytes
 
     @classmethod
-    def of(cls, request: Json) -> "Shape":
+    def of(cls, request: Json) -> "RequestShape":
         rest = _comparable(request)
         name = next((name for name in ("messages", "input") if isinstance(rest.get(name), list)), None)
         return cls(tuple(map(_digest, rest.pop(name))) if name else (), _digest(rest))
@@ -47,9 +47,9 @@ class Entry:
     served: int = 0
 
     @cached_property
-    def shape(self) -> Shape | None:
+    def shape(self) -> RequestShape | None:
         request = self.call.request_json()
-        return Shape.of(request) if request else None
+        return RequestShape.of(request) if request else None
 
 
 class Matcher:
@@ -82,7 +82,7 @@ class Matcher:
             )
         ]
         if not found and (request := as_object(parse(body))):
-            shape = Shape.of(request)
+            shape = RequestShape.of(request)
             found = [entry for entry in candidates if entry.shape == shape]
         if not found:
             return None
@@ -96,10 +96,10 @@ class Matcher:
         if not candidates:
             return f"no {method} {path} was recorded" + (f" in the run {run}" if run in self.runs else "")
         request = as_object(parse(body))
-        shape = Shape.of(request)
+        shape = RequestShape.of(request)
 
         def nearness(entry: Entry) -> tuple[int, int, bool, int]:
-            other = entry.shape or Shape((), b"")
+            other = entry.shape or RequestShape((), b"")
             shared = _shared_length(shape.turns, other.turns)
             return shared, -abs(len(shape.turns) - len(other.turns)), other.rest == shape.rest, -entry.served
 

@@ -2,8 +2,8 @@
 
 import json
 
+from seamtap.analyze.behaviour.conversation import read_message, text_of
 from seamtap.analyze.behaviour.stalls import NUDGE
-from seamtap.analyze.conversation import read_message, text_of
 from seamtap.recordings import jsonspans
 from seamtap.recordings.jsonspans import Member, member_value
 from seamtap.recordings.jsonvalues import as_object, as_text, parse

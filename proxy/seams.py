@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from seamtap.analyze.behaviour.stalls import Stall, Thresholds
 from seamtap.analyze.behaviour.threads import Threader
 from seamtap.analyze.behaviour.trace import is_conversation
-from seamtap.analyze.seamfacts import PROXY_SEAMS
+from seamtap.analyze.facts.seams import PROXY_SEAMS
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import Blob, Request, Response

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from seamtap.analyze.pool import Pool
+from seamtap.analyze.sets.workers import WorkerPool
 from seamtap.recordings.errors import SeamtapError
 
 _LOST_WORKER_RETRIES = 5
@@ -37,7 +37,7 @@ def _require_listener(address: str) -> None:
 
 
 @contextlib.contextmanager
-def cluster(address: str, jobs: int | None) -> Iterator[Pool]:
+def cluster(address: str, jobs: int | None) -> Iterator[WorkerPool]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray

@@ -13,7 +13,7 @@ from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, Th
 from functools import partial
 from typing import Any
 
-from seamtap.analyze.pool import Pool
+from seamtap.analyze.sets.workers import WorkerPool
 from seamtap.recordings.errors import SeamtapError
 
 _ALONE_SECONDS = 0.25  # a small set is done before workers would have started
@@ -25,7 +25,7 @@ def _spread(executor: Executor, function: Callable[[Any], Any], items: Sequence[
 
 
 @contextlib.contextmanager
-def for_trials(jobs: int | None = None, ray: str | None = None) -> Iterator[Pool]:
+def for_trials(jobs: int | None = None, ray: str | None = None) -> Iterator[WorkerPool]:
     """Threads, since a trial spends its time waiting for other processes. Trials start in their order."""
     from seamtap.harness.study.processes import STOPPING
 
@@ -44,7 +44,7 @@ def for_trials(jobs: int | None = None, ray: str | None = None) -> Iterator[Pool
         STOPPING.clear()
 
 
-def for_runs(ray: str | None = None) -> contextlib.AbstractContextManager[Pool]:
+def for_runs(ray: str | None = None) -> contextlib.AbstractContextManager[WorkerPool]:
     """A process on each core, each holding one run at a time."""
     if ray:
         from seamtap.cluster import cluster

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from seamtap.analyze.audit.claims import read_claims
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.claims import read_claims
 from seamtap.analyze.report.layout import Layout
 from seamtap.analyze.report.page import FAILED, UNPUBLISHED, AuditState, overview_html, page_html, run_list
 from seamtap.analyze.report.timeline import timeline

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from seamtap.analyze.rederive import contradictions
-from seamtap.analyze.transcript import transcript
+from seamtap.analyze.audit.rederiving import contradictions
+from seamtap.analyze.text.transcript import transcript
 from seamtap.recordings import read_run
 from tests.support import ROOT, SHARED_DATA, captures, eventually, hang_up
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from seamtap.analyze.auditing.printed import agrees
+from seamtap.analyze.text.printed import agrees
 from tests.builders import make_run
 from tests.support import rows, seamtap
 from tests.test_check import STUDY, findings

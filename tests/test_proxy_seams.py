@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from seamtap.analyze.behaviour.conversation import History
 from seamtap.analyze.behaviour.stalls import NUDGE
-from seamtap.analyze.conversation import History
 from seamtap.proxy.rewriting import within_budget
 from seamtap.proxy.seams import Seams
 from seamtap.recordings import jsonspans, read_run

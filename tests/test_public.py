@@ -6,7 +6,7 @@ import json
 import pytest
 
 from benchmarks.stall_rules import evaluate
-from seamtap.analyze.tables import render
+from seamtap.analyze.text.tables import render
 from tests.support import ROOT, SHARED_DATA, rows, seamtap
 
 PUBLIC = SHARED_DATA / "public"

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from benchmarks.paper_set import generate
 from seamtap import pools
-from seamtap.analyze import cache, sets
+from seamtap.analyze import sets
 from seamtap.analyze.audit import check, publish
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.sets import cache
 from seamtap.analyze.summary import summarize
 from seamtap.recordings import DamagedRecording, RecordingSet
 from seamtap.recordings.dialects.condensing import condensed

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from statsmodels.stats import contingency_tables, inter_rater, multitest, power, proportion
 
 from benchmarks import coverage
-from seamtap.analyze import stats
+from seamtap.analyze import statistics as stats
 
 outcome = st.integers(1, 12).flatmap(lambda runs: st.tuples(st.integers(0, runs), st.just(runs)))
 

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from msgspec import Struct
 
 from seamtap.analyze.behaviour.actions import MESSAGE
-from seamtap.analyze.behaviour.outcomes import Outcomes
+from seamtap.analyze.behaviour.distinct_results import DistinctResults
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.recordings.errors import WrongUsage
 
@@ -80,7 +80,7 @@ class StallDetector:
         self._actions: set[int] = set()
         self._results: set[int] = set()
         self._lines: set[str] = set()
-        self._outcomes = Outcomes()
+        self._outcomes = DistinctResults()
         self._has_waited = False
         self.ongoing: Stall | None = None
         self._unrecovered: list[Stall] = []

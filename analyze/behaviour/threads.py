@@ -9,9 +9,9 @@ from typing import Literal
 
 from seamtap.analyze.behaviour import agents
 from seamtap.analyze.behaviour.actions import MESSAGE, Action, actions_in
+from seamtap.analyze.behaviour.conversation import History, Message, Prompt, ToolResult, newest
 from seamtap.analyze.behaviour.stalls import Stall, StallDetector, Thresholds
 from seamtap.analyze.behaviour.steps import Step
-from seamtap.analyze.conversation import History, Message, Prompt, ToolResult, newest
 from seamtap.recordings.jsonvalues import Json
 from seamtap.recordings.reader import Call
 from seamtap.recordings.records import Choice

@@ -5,16 +5,16 @@ from typing import Literal
 
 from seamtap.analyze.behaviour import agents
 from seamtap.analyze.behaviour.actions import MESSAGE
+from seamtap.analyze.behaviour.conversation import read_message
 from seamtap.analyze.behaviour.stalls import Stall, Thresholds
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.behaviour.threads import CUT_SHORT, Role, Thread, Threader, Turn
-from seamtap.analyze.conversation import read_message
 from seamtap.recordings.jsonvalues import as_objects
 from seamtap.recordings.plan import NO_RESULT
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import CLOSING_MESSAGES
 
-Ending = Literal[
+RunEnding = Literal[
     "finished", "budget", "context_overflow", "output_limit", "breakdown", "interrupted", "stopped", "unknown"
 ]
 
@@ -25,7 +25,7 @@ class Trace:
     turns: dict[int, Turn]
     steps: list[Step]  # of the main threads and the sub-agents, in the order of their calls
     stalls: list[Stall]
-    ended: Ending
+    ended: RunEnding
     why: str
 
     def role_of(self, call: int) -> Role | None:
@@ -57,7 +57,7 @@ def trace(run: Run, thresholds: Thresholds | None = None) -> Trace:
     return Trace(threader.threads, threader.turns, steps, stalls, *_ending(run, threader))
 
 
-def _ending(run: Run, threader: Threader) -> tuple[Ending, str]:
+def _ending(run: Run, threader: Threader) -> tuple[RunEnding, str]:
     main = [turn for turn in threader.turns.values() if turn.thread.role == "main"]
     last = main[-1] if main else None
     step = last.thread.steps[-1] if last and last.choices and last.thread.steps else None
@@ -66,7 +66,7 @@ def _ending(run: Run, threader: Threader) -> tuple[Ending, str]:
         if call.response and call.response.limit:
             return "budget", f"call {call.number} was refused: {call.response.cause}"
     reason = run.end.reason if run.end else ""
-    stated: list[tuple[Ending, bool]] = [
+    stated: list[tuple[RunEnding, bool]] = [
         ("interrupted", reason in NO_RESULT),
         ("context_overflow", bool(agents.CONTEXT_EXITS.search(reason))),
         ("breakdown", bool(agents.BREAKDOWN_EXITS.search(reason))),

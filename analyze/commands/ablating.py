@@ -4,11 +4,12 @@ from pathlib import Path
 
 import click
 
-from seamtap.analyze import ablation, custom
+from seamtap.analyze import ablation
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import note_gaps, print_rows, summaries
-from seamtap.analyze.tables import markdown_text
+from seamtap.analyze.facts import own_columns
+from seamtap.analyze.text.tables import markdown_text
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import one_line, say
 
@@ -79,7 +80,7 @@ def ablate(
 
     Runs need a `cell` label. A cell named no_X is the baseline with the seam X off, and with_X with it on.
     """
-    own = custom.load_metrics(metrics) if metrics else {}
+    own = own_columns.load_metrics(metrics) if metrics else {}
     chosen = summaries(folder, where, thresholds, own)
     rows = ablation.ablate(chosen, by, baseline, margin, seed)
     if form in ("table", "markdown") and rows:

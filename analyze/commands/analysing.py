@@ -12,7 +12,7 @@ from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import TOKENS, note_gaps, print_rows, summaries
 from seamtap.analyze.compare import compare as compare_levels
 from seamtap.analyze.overview import overview
-from seamtap.analyze.tables import markdown_text, render
+from seamtap.analyze.text.tables import markdown_text, render
 from seamtap.recordings.reader import attempt_folders
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, one_line, pairs, say

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import click
 
-from seamtap.analyze import audit, custom
-from seamtap.analyze.auditing import reconciling
+from seamtap.analyze import audit
+from seamtap.analyze.audit import reconciling
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import note_gaps, workers
+from seamtap.analyze.facts import own_columns
 from seamtap.recordings import names
 from seamtap.recordings.terminal import counted, one_line, pairs, say, warn
 
@@ -60,7 +61,7 @@ def publish(
             compare=pairs(compare, "--compare"),
             seed=seed,
             thresholds=thresholds,
-            metrics=custom.load_metrics(metrics) if metrics else None,
+            metrics=own_columns.load_metrics(metrics) if metrics else None,
             docs=docs,
             archive=archive,
             pool=pool,
@@ -135,7 +136,7 @@ def check(
             docs=docs,
             claims=pairs(claims, "--claim"),
             where=where,
-            metrics=custom.load_metrics(metrics) if metrics else None,
+            metrics=own_columns.load_metrics(metrics) if metrics else None,
             exclusive_server=exclusive_server,
             pool=pool,
         )

@@ -9,14 +9,14 @@ from typing import Any
 
 import click
 
+from seamtap.analyze.audit.claims import excluded_runs
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.claims import excluded_runs
-from seamtap.analyze.custom import Metrics
-from seamtap.analyze.pool import Pool, Pools
+from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.selection import select
 from seamtap.analyze.sets import summarize_set
+from seamtap.analyze.sets.workers import WorkerPool, WorkerPools
 from seamtap.analyze.summary import Summary
-from seamtap.analyze.tables import render
+from seamtap.analyze.text.tables import render
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.reader import RecordingSet, Run
 from seamtap.recordings.rows import Row
@@ -27,9 +27,9 @@ _FEW_RUNS = 100
 
 
 @contextlib.contextmanager
-def workers(ray: str | None = None) -> Iterator[Pool]:
+def workers(ray: str | None = None) -> Iterator[WorkerPool]:
     """The entry point's pool for reading runs, with a progress bar on a terminal."""
-    pools: Pools = click.get_current_context().obj
+    pools: WorkerPools = click.get_current_context().obj
     with pools.for_runs(ray) as pool:
 
         def with_progress(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from seamtap.analyze import scorecard_text
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import print_rows, summaries
 from seamtap.analyze.residual import residual_gaps
 from seamtap.analyze.scorecard import scorecard as lay_out
 from seamtap.analyze.summary import summarize
+from seamtap.analyze.text import scorecard as scorecard_text
 from seamtap.recordings import names
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.plan import read_plan

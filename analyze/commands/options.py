@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.tables import FORMATS
+from seamtap.analyze.text.tables import FORMATS
 from seamtap.recordings.terminal import pairs
 
 

@@ -10,7 +10,7 @@ from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.calls import call_rows, step_rows
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import TOKENS, open_runs, print_rows, summaries
-from seamtap.analyze.transcript import transcript
+from seamtap.analyze.text.transcript import transcript
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.reader import RecordingSet

@@ -12,7 +12,7 @@ from seamtap.analyze.exports.evidence import INSTRUCTIONS, evidence_pack
 from seamtap.analyze.exports.predictions import predictions
 from seamtap.analyze.selection import select
 from seamtap.analyze.summary import Summary, summarize
-from seamtap.analyze.tables import render
+from seamtap.analyze.text.tables import render
 from seamtap.recordings.errors import SeamtapError, WrongUsage
 from seamtap.recordings.reader import RecordingSet, Run, folder_name, read_run
 

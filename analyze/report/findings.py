@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
-from seamtap.analyze import stats
+from seamtap.analyze import statistics as stats
+from seamtap.analyze.behaviour.failures import FAILURES
 from seamtap.analyze.compare import contrast
-from seamtap.analyze.failures import FAILURES
 from seamtap.analyze.overview import figures
 from seamtap.analyze.report.layout import NO_LABEL, Layout, name_of
 from seamtap.analyze.scorecard import Scorecard
 from seamtap.analyze.selection import groups, subgroups
-from seamtap.analyze.tables import shown
+from seamtap.analyze.text.tables import shown
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from urllib.parse import urlencode
 
 from seamtap.analyze.ablation import ablate
-from seamtap.analyze.failures import FAILURES
+from seamtap.analyze.behaviour.failures import FAILURES
 from seamtap.analyze.overview import overview
 from seamtap.analyze.residual import residual_gaps
 from seamtap.analyze.selection import groups, label_names, outcomes, require_known, subgroups

@@ -13,15 +13,15 @@ import jinja2
 from markupsafe import Markup
 
 from seamtap import __version__
-from seamtap.analyze import scorecard_text
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.pool import Pool, in_turn
 from seamtap.analyze.report.findings import findings
 from seamtap.analyze.report.layout import Layout
 from seamtap.analyze.report.sections import sections
 from seamtap.analyze.report.timeline import timeline
 from seamtap.analyze.scorecard import scorecard
+from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.analyze.summary import Summary
+from seamtap.analyze.text import scorecard as scorecard_text
 from seamtap.recordings.reader import read_run
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import one_line, printable
@@ -112,7 +112,7 @@ def timelines(
     folders: dict[str, Path],
     max_bytes: int,
     thresholds: Thresholds | None,
-    pool: Pool = in_turn,
+    pool: WorkerPool = in_turn,
 ) -> Iterator[tuple[str, str]]:
     """As many as fit. Stalled runs come first, and then the other failures."""
     ordered = sorted(runs, key=lambda run: (not run.row["stalls"], run.resolved is not False))

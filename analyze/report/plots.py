@@ -69,7 +69,7 @@ class Point(NamedTuple):
     link: str
 
 
-class Effect(NamedTuple):
+class Estimate(NamedTuple):
     name: str
     value: float
     interval: Sequence[float]
@@ -242,7 +242,7 @@ def budget_curves(curves: Sequence[tuple[Series, list[tuple[int, float]]]], unit
     return _drawn(draw, lambda is_wide: _legend_height(len(curves), is_wide, 3.1), {})
 
 
-def forest(effects: Sequence[Effect], label: str) -> Plot:
+def forest(effects: Sequence[Estimate], label: str) -> Plot:
     def draw(axes: Axes, is_wide: bool) -> None:
         axes.axvline(0, color="#555555", linewidth=1)
         for y, effect in enumerate(effects):

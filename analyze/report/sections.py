@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from seamtap.analyze.behaviour.failures import FAILURES
 from seamtap.analyze.budgets import budgets, curve
-from seamtap.analyze.failures import FAILURES
 from seamtap.analyze.pairings import frontier
 from seamtap.analyze.report import plots
 from seamtap.analyze.report.layout import NO_LABEL, Layout, name_of
-from seamtap.analyze.scorecard_text import RESIDUAL_COLUMNS
-from seamtap.analyze.tables import shown
+from seamtap.analyze.text.scorecard import RESIDUAL_COLUMNS
+from seamtap.analyze.text.tables import shown
 from seamtap.recordings.rows import Row
 
 MAX_BARS = 60  # past these, a plot cannot be read, and the table stands alone
@@ -19,7 +19,7 @@ _OVERLAP_COLOURS = {"solved_by_all": plots.COLOURS[0], "shared": plots.COLOURS[5
 _OVERLAP_COLOURS["solved_only_by_others"] = "#dddddd"
 
 
-class Table(NamedTuple):
+class LinkedTable(NamedTuple):
     heads: list[str]
     rows: list[tuple[str, str, list[str]]]  # a name, its link, and the cells
 
@@ -28,15 +28,15 @@ class Section(NamedTuple):
     title: str
     caption: str
     plot: plots.Plot | None
-    table: Table
+    table: LinkedTable
 
 
-def _table(layout: Layout, rows: list[Row], columns: list[str], **more: str) -> Table:
+def _table(layout: Layout, rows: list[Row], columns: list[str], **more: str) -> LinkedTable:
     lines = [
         (name_of(row["labels"]), layout.link(row["labels"] | more), [shown(row, key) for key in columns])
         for row in rows
     ]
-    return Table([" / ".join(rows[0]["labels"]), *(key.replace("_", " ") for key in columns)], lines)
+    return LinkedTable([" / ".join(rows[0]["labels"]), *(key.replace("_", " ") for key in columns)], lines)
 
 
 def _series(layout: Layout, labels: Row, name: str) -> plots.Series:
@@ -178,7 +178,7 @@ def _budgets(layout: Layout) -> Iterator[Section]:
 def _seams(layout: Layout) -> Iterator[Section]:
     if rows := [row for row in layout.seams if row["interval"]]:
         effects = [
-            plots.Effect(
+            plots.Estimate(
                 name_of(row["labels"]),
                 row["difference"],
                 row["interval"],
@@ -198,7 +198,7 @@ def _seams(layout: Layout) -> Iterator[Section]:
 def _residual(layout: Layout) -> Iterator[Section]:
     if rows := layout.residual:
         effects = [
-            plots.Effect(
+            plots.Estimate(
                 name_of(row["labels"]),
                 row["gap"],
                 row["interval"],

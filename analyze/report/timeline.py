@@ -9,7 +9,7 @@ from seamtap.analyze.behaviour.agents import PATH_KEYS
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.behaviour.trace import Trace, trace
-from seamtap.analyze.seamfacts import PROXY_SEAMS
+from seamtap.analyze.facts.seams import PROXY_SEAMS
 from seamtap.recordings.diffs import file_sections
 from seamtap.recordings.jsonvalues import as_count, as_json_text, as_object, as_objects, as_text, parse
 from seamtap.recordings.reader import Run

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from seamtap.analyze import audit
-from seamtap.analyze.claims import read_claims
-from seamtap.analyze.pool import Pool, in_turn
+from seamtap.analyze.audit.claims import read_claims
 from seamtap.analyze.report.layout import Layout
 from seamtap.analyze.report.page import UNPUBLISHED, AuditState, overview_html, page_html, run_list, timelines
 from seamtap.analyze.selection import select
 from seamtap.analyze.sets import summarize_set
+from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.recordings import names
 from seamtap.recordings.documents import replace_file
 from seamtap.recordings.errors import SeamtapError, WrongUsage
@@ -33,7 +33,7 @@ def write_report(
     rows: str | None = None,
     columns: str | None = None,
     max_mb: int = 15,
-    pool: Pool = in_turn,
+    pool: WorkerPool = in_turn,
 ) -> Written:
     """A published set is audited, and its figures then come from that reading, under its exclusions and thresholds."""
     recordings, out = RecordingSet(folder), Path(out)

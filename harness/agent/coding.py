@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seamtap.analyze.behaviour.stalls import StallDetector
 from seamtap.harness.agent import seams
-from seamtap.harness.agent.loop import Agent, Model, Report, Seam, Tool, ToolError
+from seamtap.harness.agent.loop import Agent, ModelClient, Report, Seam, Tool, ToolError
 from seamtap.recordings.errors import WrongUsage
 
 SYSTEM = "You are a careful programmer. Use the tools to do the task, test your change, then say what you did."
@@ -93,7 +93,14 @@ def switched(available: list[Seam], off: Collection[str]) -> list[Seam]:
 
 
 def coding_agent(
-    model: Model, folder: Path, report: Report, *, off: Collection[str], check: str | None, window: int, max_turns: int
+    model: ModelClient,
+    folder: Path,
+    report: Report,
+    *,
+    off: Collection[str],
+    check: str | None,
+    window: int,
+    max_turns: int,
 ) -> Agent:
     """It has no publish gate, since neither tool is the one outside effect. Its stall rules are the usual ones."""
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from seamtap.recordings.jsonvalues import Json, parse
 from seamtap.recordings.records import ToolCall
 
-Model = Callable[[list[Json], list[Json]], tuple[str, list[ToolCall]]]  # messages and tools, to text and calls
+ModelClient = Callable[[list[Json], list[Json]], tuple[str, list[ToolCall]]]  # messages and tools, to text and calls
 Report = Callable[[str, Json], None]  # takes an event's name and data
 
 
@@ -73,7 +73,7 @@ class Seam:
 
 @dataclass
 class Agent:
-    model: Model
+    model: ModelClient
     tools: Sequence[Tool]
     seams: Sequence[Seam] = ()
     max_turns: int = 8

@@ -12,7 +12,7 @@ from seamtap.harness.agent.loop import Agent, Seam, Stop, Use
 from seamtap.recordings.jsonvalues import as_object, as_text
 from seamtap.recordings.records import Choice
 
-Check = Callable[[str], str | None]  # says what is wrong with a text, if anything
+TextCheck = Callable[[str], str | None]  # says what is wrong with a text, if anything
 
 _GIST = "[gist] "
 _GIST_CHARACTERS = 480
@@ -64,7 +64,7 @@ class VerifyLoop(Seam):
     """The final answer is checked, and a revision is requested. Off: any final answer is accepted."""
 
     id = "s3"
-    check: Check
+    check: TextCheck
 
     def object_to(self, agent: Agent, answer: str) -> str | None:
         problem = self.check(answer)
@@ -78,7 +78,7 @@ class PublishGate(Seam):
     id = "s4"
     tool: str
     argument: str
-    check: Check
+    check: TextCheck
 
     def deny(self, agent: Agent, use: Use) -> str | None:
         problem = use.call.name == self.tool and self.check(as_text(as_object(use.arguments).get(self.argument)))

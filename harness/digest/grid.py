@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from seamtap.analyze import digest
 from seamtap.analyze.behaviour.trace import trace
+from seamtap.analyze.facts import digest
 from seamtap.harness.agent.client import ChatModel, ModelFailed
 from seamtap.harness.agent.loop import Stop
 from seamtap.harness.digest import task

@@ -3,11 +3,11 @@
 import random
 import re
 
-from seamtap.harness.standin import Policy, tool_call
+from seamtap.harness.standin import Script, tool_call
 from seamtap.recordings.jsonvalues import Json, as_object, as_objects, as_text, parse
 
 
-def policy_for(temperament: str = "competent") -> Policy:
+def policy_for(temperament: str = "competent") -> Script:
     """A competent model reads each page that is mentioned, drafts, counts, publishes and answers.
 
     `repeats_search` never gets past its first search. `miscounts` writes too much, without counting, and shortens

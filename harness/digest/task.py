@@ -7,10 +7,10 @@ published.
 from collections.abc import Collection
 from importlib.resources import files
 
-from seamtap.analyze.digest import Rules
+from seamtap.analyze.facts.digest import Rules
 from seamtap.harness.agent import seams
 from seamtap.harness.agent.coding import switched
-from seamtap.harness.agent.loop import Agent, Model, Report, Seam, Tool, ToolError
+from seamtap.harness.agent.loop import Agent, ModelClient, Report, Seam, Tool, ToolError
 
 RULES = Rules(min_words=95, max_words=105, publish_tool="publish")
 WINDOW = 2000
@@ -28,7 +28,7 @@ def check_length(text: str) -> str | None:
     return None if RULES.is_in_band(text) else f"the digest has {len(text.split())} words, and needs {wanted}."
 
 
-def digest_agent(model: Model, off: Collection[str], report: Report) -> Agent:
+def digest_agent(model: ModelClient, off: Collection[str], report: Report) -> Agent:
     published: list[str] = []
 
     def search(page: object) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from seamtap.analyze.answers import final_answer
+from seamtap.analyze.behaviour.answers import final_answer
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.trace import trace
 from seamtap.harness import events
@@ -22,7 +22,7 @@ from seamtap.harness.study.processes import (
     read_ends,
     run_limited,
 )
-from seamtap.harness.study.study import Agent, Endpoint, Task, digests, secrets_of
+from seamtap.harness.study.study import Endpoint, HarnessSetup, Task, digests, secrets_of
 from seamtap.harness.study.tree import place_files
 from seamtap.harness.study.versions import installed_version
 from seamtap.harness.study.workspace import Workspace, workspace
@@ -48,7 +48,7 @@ class Order:
     terms: Terms
     labels: dict[str, str]
     task: Task
-    agent: Agent
+    agent: HarnessSetup
     endpoint: Endpoint
     study: Path
     out: Path

@@ -14,13 +14,13 @@ import click
 
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import print_rows
-from seamtap.analyze.pool import Pools
+from seamtap.analyze.sets.workers import WorkerPools
 from seamtap.recordings.reader import RecordingSet
 from seamtap.recordings.records import Assessment, Grade, now
 from seamtap.recordings.terminal import counted, one_line, out_option, say, warn
 
 if TYPE_CHECKING:
-    from seamtap.harness.study.trial import Outcome
+    from seamtap.harness.study.trial import TrialReport
 
 _study_file = click.argument("file", metavar="STUDY.toml", type=click.Path(path_type=Path))
 _MINUTES = click.FloatRange(0, 1e6)
@@ -64,7 +64,7 @@ def validate(file: Path, form: str) -> None:
         raise SystemExit(1)
 
 
-def _progress(outcomes: Iterator["Outcome"], total: int) -> Iterator["Outcome"]:
+def _progress(outcomes: Iterator["TrialReport"], total: int) -> Iterator["TrialReport"]:
     """A bar on a terminal, and a line for each trial in a log."""
     words = {True: "resolved", False: "not resolved", None: "not graded"}
     say(f"Running {counted(total, 'trial')}")
@@ -110,7 +110,7 @@ def _stopped_like_ctrl_c() -> Iterator[None]:
 @options.ray
 @click.pass_obj
 def run(
-    pools: Pools,
+    pools: WorkerPools,
     file: Path,
     out: Path,
     jobs: int | None,

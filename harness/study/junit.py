@@ -6,7 +6,7 @@ from typing import Literal
 from xml.etree import ElementTree
 
 MAX_BYTES = 64 << 20
-Result = Literal["passed", "failed", "skipped"]
+CaseResult = Literal["passed", "failed", "skipped"]
 Stamps = dict[str, tuple[int, int]]
 _NOT_SEARCHED = {".git", "node_modules", "site-packages"}
 
@@ -21,9 +21,9 @@ def xml_files(tree: Path) -> Stamps:
     return found
 
 
-def results_since(tree: Path, before: Stamps) -> dict[str, Result]:
+def results_since(tree: Path, before: Stamps) -> dict[str, CaseResult]:
     """A report that was there before the check is not the check's: the patch may have brought it."""
-    results: dict[str, Result] = {}
+    results: dict[str, CaseResult] = {}
     for path, stamp in sorted(xml_files(tree).items()):
         if stamp != before.get(path) and stamp[0] <= MAX_BYTES:
             for name, result in parse(Path(path).read_bytes()):
@@ -31,7 +31,7 @@ def results_since(tree: Path, before: Stamps) -> dict[str, Result]:
     return results
 
 
-def parse(data: bytes) -> list[tuple[str, Result]]:
+def parse(data: bytes) -> list[tuple[str, CaseResult]]:
     try:
         root = ElementTree.fromstring(data)
     except (ElementTree.ParseError, ValueError, LookupError):
@@ -42,5 +42,5 @@ def parse(data: bytes) -> list[tuple[str, Result]]:
     ]
 
 
-def _result(tags: set[str]) -> Result:
+def _result(tags: set[str]) -> CaseResult:
     return "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"

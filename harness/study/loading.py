@@ -24,7 +24,7 @@ from seamtap.harness.study.spec import (
     Words,
     Workplace,
 )
-from seamtap.harness.study.study import Agent, Endpoint, Study, Task, digests, without_secrets
+from seamtap.harness.study.study import Endpoint, HarnessSetup, Study, Task, digests, without_secrets
 from seamtap.harness.study.tomlfile import Place, TomlFile, suggestion
 from seamtap.harness.study.versions import installed_version
 from seamtap.proxy.seams import Seams
@@ -248,7 +248,7 @@ class _Loader:
         words = ["{program}", *command[1:], "{args}"] if command and not spec.recipe else []
         return Recipe(program="".join(command[:1]), command=words, version_command=[], install="", answer="stdout")
 
-    def _agent(self, spec: HarnessSpec, place: Place) -> Agent:
+    def _agent(self, spec: HarnessSpec, place: Place) -> HarnessSetup:
         recipe = self._recipe(spec, place)
         settings = _texts(recipe.settings | spec.settings)
         for name in settings if recipe.command else ():
@@ -297,7 +297,7 @@ class _Loader:
             harness.context = digests(context)
         asked = self._words(spec.version_command or [], *place, "version_command") or recipe.version_command
         asked = filled([*map(_portable, asked[:1]), *asked[1:]])
-        return Agent(harness, asked, files, context, recipe.install)
+        return HarnessSetup(harness, asked, files, context, recipe.install)
 
 
 def _portable(program: str) -> str:

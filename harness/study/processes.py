@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from seamtap.recordings.errors import SeamtapError
 
 STOPPING = threading.Event()  # set on Ctrl-C, for every trial of this process
-_WARDEN = str(Path(__file__).with_name("warden.py"))
+_SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 
 
 class InfrastructureFailure(SeamtapError):
@@ -46,8 +46,8 @@ def run_limited(
     ours, theirs = socket.socketpair()
     with ours, theirs, stdout.open("ab") as out, stderr.open("ab") as err:
         try:
-            warden = subprocess.Popen(
-                [sys.executable, "-I", "-S", _WARDEN, str(seconds), *command],
+            supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-S", _SUPERVISOR, str(seconds), *command],
                 cwd=folder,
                 env=environment,
                 stdin=theirs.fileno(),
@@ -62,17 +62,17 @@ def run_limited(
             report = _report(ours)
         finally:
             ours.close()
-            warden.wait()
+            supervisor.wait()
     if "seconds" not in report:
         raise InfrastructureFailure(report.get("error", "the process that kept the time limit was killed"))
     return Finished(report["exit_code"], report["seconds"])
 
 
-def _report(warden: socket.socket) -> dict[str, Any]:
-    warden.settimeout(0.1)
+def _report(supervisor: socket.socket) -> dict[str, Any]:
+    supervisor.settimeout(0.1)
     while not STOPPING.is_set():
         try:
-            return dict(json.loads(warden.recv(1 << 16) or "{}"))
+            return dict(json.loads(supervisor.recv(1 << 16) or "{}"))
         except TimeoutError:
             continue
     raise Interrupted

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seamtap import __version__
-from seamtap.analyze.pool import Pool, in_turn
+from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.harness.study import planning
 from seamtap.harness.study.attempt import Order
 from seamtap.harness.study.sources import find_sources, inherited_diff
 from seamtap.harness.study.study import Study
-from seamtap.harness.study.trial import Outcome, is_done, run_trial
+from seamtap.harness.study.trial import TrialReport, is_done, run_trial
 from seamtap.harness.study.validation import validate
 from seamtap.harness.study.workspace import remove_abandoned
 from seamtap.recordings import index
@@ -24,13 +24,13 @@ from seamtap.recordings.reader import run_folders
 from seamtap.recordings.records import now
 from seamtap.recordings.terminal import counted
 
-Progress = Callable[[Iterator[Outcome], int], Iterator[Outcome]]
+Progress = Callable[[Iterator[TrialReport], int], Iterator[TrialReport]]
 
 
 @dataclass
 class Result:
     plan: Plan
-    unfinished: list[Outcome]  # running the study again retries them
+    unfinished: list[TrialReport]  # running the study again retries them
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ def run_study(
     *,
     residual_from: str | os.PathLike[str] | None = None,
     validation: bool = True,
-    pool: Pool = in_turn,
+    pool: WorkerPool = in_turn,
     progress: Progress = lambda outcomes, total: outcomes,
     tell: Callable[[str], None] = lambda message: None,
 ) -> Result:
@@ -66,7 +66,7 @@ def run_study(
         for name, version in study.versions.items():
             if version != plan.versions.get(name):
                 tell(f"warning: {name} was {plan.versions.get(name)} when this study began, and is now {version}")
-        unfinished: list[Outcome] = []
+        unfinished: list[TrialReport] = []
         if origin in (None, root):
             if not plan.trials:
                 plan.trials = planning.fair_order(plan.protocol, [(task, None) for task in study.tasks], set())
@@ -123,8 +123,8 @@ def _add_residual_starts(study: Study, plan: Plan, origin: Path, tell: Callable[
 
 
 def _run(
-    study: Study, plan: Plan, trials: list[Trial], root: Path, origin: Path, pool: Pool, progress: Progress
-) -> list[Outcome]:
+    study: Study, plan: Plan, trials: list[Trial], root: Path, origin: Path, pool: WorkerPool, progress: Progress
+) -> list[TrialReport]:
     orders, diffs = [], dict[str, bytes]()
     for trial in trials:
         if not is_done(root / trial.run):

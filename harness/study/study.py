@@ -28,7 +28,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Agent:
+class HarnessSetup:
     harness: Harness
     version_command: list[str]
     files: dict[str, str]
@@ -50,7 +50,7 @@ class Study:
     folder: Path
     protocol: Protocol  # as it is stored, without credentials
     tasks: dict[str, Task]
-    agents: dict[str, Agent]
+    agents: dict[str, HarnessSetup]
     endpoints: dict[str, Endpoint]
     retries: int
     notes: list[str]
@@ -66,10 +66,10 @@ def secrets_of(*parts: Harness | Card) -> list[str]:
     return [*secrets_in(os.environ), *(value for part in parts for value in secrets_in(part.env))]
 
 
-Part = TypeVar("Part", Harness, Card)
+HarnessOrCard = TypeVar("HarnessOrCard", Harness, Card)
 
 
-def without_secrets(part: Part) -> Part:
+def without_secrets(part: HarnessOrCard) -> HarnessOrCard:
     # Only the study's own secrets: the protocol's digest must not depend on who runs it.
     known = secrets_in(part.env) + (secrets_in(part.settings) if isinstance(part, Harness) else [])
 

@@ -21,7 +21,7 @@ from seamtap.recordings.records import Grade, now
 from seamtap.recordings.writer import RunWriter
 
 
-class Outcome(NamedTuple):
+class TrialReport(NamedTuple):
     run: str
     is_done: bool
     resolved: bool | None = None
@@ -70,15 +70,15 @@ def _grade(order: Order, run: Run) -> None:
         writer.attest(verdict)
 
 
-def _outcome(run: Run) -> Outcome:
+def _outcome(run: Run) -> TrialReport:
     summary, problem = summarize(run), None
     if summary.trial.did_nothing:
         said = read_ends(run.folder / "stderr.log", 2000).strip().rpartition("\n")[2][:300]
         problem = f"it exited with {summary.row['exit_code']} before any call or change{f': {said}' if said else ''}"
-    return Outcome(run.name, True, run.resolved, problem, tuple(summary.row["violations"]))
+    return TrialReport(run.name, True, run.resolved, problem, tuple(summary.row["violations"]))
 
 
-def run_trial(order: Order) -> Outcome:
+def run_trial(order: Order) -> TrialReport:
     """Safe to repeat: a graded run is left alone, and one whose agent had ended is only graded."""
     name, problem = order.terms.trial, None
     folder = order.out / name
@@ -93,4 +93,4 @@ def run_trial(order: Order) -> Outcome:
             problem = str(error)
         except Interrupted:
             break
-    return Outcome(name, False, problem=problem)
+    return TrialReport(name, False, problem=problem)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seamtap.harness.study.placeholders import fill
 from seamtap.harness.study.processes import InfrastructureFailure, clean_environment, read_ends, run_limited
-from seamtap.harness.study.study import Agent, secrets_of
+from seamtap.harness.study.study import HarnessSetup, secrets_of
 from seamtap.harness.study.workspace import workspace
 from seamtap.recordings.redact import safe_text
 
@@ -16,7 +16,7 @@ _SECONDS = 120
 _VERSION = re.compile(r"(?<![\w./])v?(\d+\.\d+(?:[\w.+-]*\w)?)")
 
 
-def installed_version(agent: Agent, study: Path) -> str | None:
+def installed_version(agent: HarnessSetup, study: Path) -> str | None:
     """What its version command prints; without one, a digest of the files that its command names."""
     harness = agent.harness
     with workspace(study) as space:

@@ -21,7 +21,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 
 
 @dataclass
-class Line:
+class SheetRow:
     """One row. Its known columns are under their usual names, however the file spelled them."""
 
     where: str
@@ -72,7 +72,9 @@ def _clean(cell: str) -> str:
     return unicodedata.normalize("NFC", well_formed(cell)).strip().strip("\ufeff\u200b")
 
 
-def read_lines(path: Path, known: Sequence[str], is_header: Callable[[set[str]], bool], needs: str) -> Iterator[Line]:
+def read_lines(
+    path: Path, known: Sequence[str], is_header: Callable[[set[str]], bool], needs: str
+) -> Iterator[SheetRow]:
     def name_of(cell: str) -> str:
         usual = re.sub(r"[\s-]+", "_", _clean(cell).lower())
         return usual if usual in known else _clean(cell)
@@ -90,7 +92,7 @@ def read_lines(path: Path, known: Sequence[str], is_header: Callable[[set[str]],
             where = f"{path}, {'line' if listed is None else 'item'} {number}"
             if not isinstance(item, dict) or not is_header(set(map(name_of, item))):
                 raise SeamtapError(f"{where}: each needs to be an object with {needs}")
-            yield Line(where, {name_of(key): _clean(as_json_text(value)) for key, value in item.items()}, ".")
+            yield SheetRow(where, {name_of(key): _clean(as_json_text(value)) for key, value in item.items()}, ".")
         return
     text, first = read_text(path), ""
     for separator in ",;\t|":
@@ -111,7 +113,7 @@ def read_lines(path: Path, known: Sequence[str], is_header: Callable[[set[str]],
                 for row in reader:
                     if any(cells := [_clean(cell) for cell in row]):
                         where = f"{path}, line {reader.line_num}"
-                        yield Line(where, _named(where, header, cells), "." if separator == "," else None)
+                        yield SheetRow(where, _named(where, header, cells), "." if separator == "," else None)
             except csv.Error as error:
                 raise SeamtapError(f"{path}, line {reader.line_num}: {error}") from None
             return

@@ -32,7 +32,7 @@ def read(sources: Sources) -> Iterator[ImportedRun]:
             yield run
 
 
-def _run(line: sheets.Line, source: str) -> ImportedRun:
+def _run(line: sheets.SheetRow, source: str) -> ImportedRun:
     task = line.cells["task"]
     if not task or re.fullmatch(r"(grand )?totals?:?|sum|average|mean", task, re.I):
         raise line.error(f"the task is {task!r}; remove any row of totals, and name a task in each other row")

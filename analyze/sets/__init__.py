@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.cache import Cache, Entry, digest_of_run, stamp_of
-from seamtap.analyze.custom import Metrics
-from seamtap.analyze.pool import Pool, in_turn
+from seamtap.analyze.facts.own_columns import Metrics
+from seamtap.analyze.sets.cache import Cache, CachedSummary, digest_of_run, stamp_of
+from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.analyze.summary import Summary, summarize
 from seamtap.recordings.reader import RecordingSet, read_run
 
@@ -36,7 +36,7 @@ def summarize_set(
     thresholds: Thresholds | None = None,
     metrics: Metrics | None = None,
     *,
-    pool: Pool = in_turn,
+    pool: WorkerPool = in_turn,
 ) -> list[Summary]:
     """In name order. With an experimenter's own `metrics`, every run is read anew, in this process."""
     recordings, thresholds = RecordingSet(path), thresholds or Thresholds()
@@ -57,7 +57,7 @@ def summarize_set(
         found[folder] = summary or found[folder]
         if not found[folder].warnings:  # a warning names the path that the set was opened by
             with contextlib.suppress(UnicodeError, OverflowError):
-                fresh[folder.name] = Entry(stamps[folder], digest, msgspec.msgpack.encode(found[folder]))
+                fresh[folder.name] = CachedSummary(stamps[folder], digest, msgspec.msgpack.encode(found[folder]))
     if fresh:
         cache.store(fresh)
     return [found[folder] for folder in recordings.folders]

@@ -8,7 +8,7 @@ from itertools import combinations
 from statistics import NormalDist, fmean, variance
 
 Interval = list[float]
-Outcome = tuple[int, int]  # of one task: its resolved runs, and all its graded runs
+TaskScore = tuple[int, int]  # of one task: its resolved runs, and all its graded runs
 
 ALPHA = 0.05
 Z = NormalDist().inv_cdf(1 - ALPHA / 2)
@@ -24,11 +24,11 @@ def wilson(rate: float, size: float) -> Interval:
     return [0.0 if rate == 0 else centre - half, 1.0 if rate == 1 else centre + half]
 
 
-def mean_rate(tasks: Sequence[Outcome]) -> float:
+def mean_rate(tasks: Sequence[TaskScore]) -> float:
     return fmean(resolved / runs for resolved, runs in tasks)
 
 
-def rate_interval(clusters: Sequence[Sequence[Outcome]]) -> Interval:
+def rate_interval(clusters: Sequence[Sequence[TaskScore]]) -> Interval:
     """Wilson's interval at the effective sample size. A cluster is usually one task, and may be a repository."""
     tasks = [task for cluster in clusters for task in cluster]
     rate, runs, count = mean_rate(tasks), sum(runs for _, runs in tasks), len(clusters)
@@ -40,12 +40,12 @@ def rate_interval(clusters: Sequence[Sequence[Outcome]]) -> Interval:
     return wilson(rate, min(max(effective, count), runs))
 
 
-def pass_at_k(tasks: Sequence[Outcome], k: int) -> float:
+def pass_at_k(tasks: Sequence[TaskScore], k: int) -> float:
     """The chance that at least one of k runs of a task resolves it."""
     return fmean(1 - math.comb(runs - resolved, k) / math.comb(runs, k) for resolved, runs in tasks)
 
 
-def pass_hat_k(tasks: Sequence[Outcome], k: int) -> float:
+def pass_hat_k(tasks: Sequence[TaskScore], k: int) -> float:
     """The chance that all of k runs do."""
     return fmean(math.comb(resolved, k) / math.comb(runs, k) for resolved, runs in tasks)
 
@@ -126,14 +126,14 @@ def sign_flip_p(differences: Sequence[Fraction], seed: int = 0) -> float:
     return min(1.0, math.fsum(chances[np.abs(2 * np.arange(total + 1) - total) >= int(observed)]))
 
 
-def fisher_p(one: Outcome, other: Outcome) -> float:
+def fisher_p(one: TaskScore, other: TaskScore) -> float:
     """Fisher's exact test, two-sided."""
     resolved = one[0] + other[0]
     ways = [math.comb(one[1], n) * math.comb(other[1], resolved - n) for n in range(min(one[1], resolved) + 1)]
     return sum(each for each in ways if each <= ways[one[0]]) / sum(ways)
 
 
-def unpaired_interval(one: Outcome, baseline: Outcome) -> Interval:
+def unpaired_interval(one: TaskScore, baseline: TaskScore) -> Interval:
     """Newcombe's interval for the difference of two rates."""
     p, q = one[0] / one[1], baseline[0] / baseline[1]
     (p_low, p_high), (q_low, q_high) = wilson(p, one[1]), wilson(q, baseline[1])

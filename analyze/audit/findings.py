@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from seamtap.recordings.rows import Row
 
-Kind = Literal["evidence_changed", "evidence_incomplete", "number_differs"]
+FindingKind = Literal["evidence_changed", "evidence_incomplete", "number_differs"]
 
 
 class Finding(NamedTuple):
-    kind: Kind
+    kind: FindingKind
     message: str
 
 
@@ -20,7 +20,9 @@ class Detailed(Finding):
     details: Row
 
 
-def finding(kind: Kind, what: str, file: Path | str | None = None, line: int | None = None, **values: Any) -> Finding:
+def finding(
+    kind: FindingKind, what: str, file: Path | str | None = None, line: int | None = None, **values: Any
+) -> Finding:
     """`what` follows the file's name, or its name and line."""
     found = Detailed(kind, what if file is None else f"{file}, line {line}: {what}" if line else f"{file} {what}")
     found.details = {"file": file and str(file), "line": line, **values}

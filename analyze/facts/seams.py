@@ -6,9 +6,9 @@ from itertools import groupby
 
 import msgspec
 
-from seamtap.analyze import digest
 from seamtap.analyze.behaviour.actions import MESSAGE
 from seamtap.analyze.behaviour.trace import Trace
+from seamtap.analyze.facts import digest
 from seamtap.recordings.jsonvalues import as_count, as_object, as_text
 from seamtap.recordings.reader import Run
 

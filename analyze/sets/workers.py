@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 # Applies a function to each item, and yields the results in any order.
-Pool = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
+WorkerPool = Callable[[Callable[[Any], Any], Sequence[Any]], Iterator[Any]]
 
 
 def in_turn(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
     return map(function, items)
 
 
-class Pools(Protocol):
-    def for_trials(self, jobs: int | None, ray: str | None) -> AbstractContextManager[Pool]: ...
+class WorkerPools(Protocol):
+    def for_trials(self, jobs: int | None, ray: str | None) -> AbstractContextManager[WorkerPool]: ...
 
-    def for_runs(self, ray: str | None) -> AbstractContextManager[Pool]: ...
+    def for_runs(self, ray: str | None) -> AbstractContextManager[WorkerPool]: ...

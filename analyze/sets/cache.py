@@ -21,7 +21,7 @@ from seamtap.recordings.reader import evidence_files, open_file
 _SETTLED_NS = 2 * 10**9  # a file this new could change again without its times showing it
 
 
-class Entry(NamedTuple):
+class CachedSummary(NamedTuple):
     stamp: str  # of the files' sizes and times, which saves reading them for their digest; empty if it cannot
     digest: str
     summary: bytes
@@ -84,17 +84,20 @@ class Cache:
             )
             yield db
 
-    def load(self) -> dict[str, Entry]:
+    def load(self) -> dict[str, CachedSummary]:
         try:
             with self._opened() as db:
                 query = "SELECT run, stamp, digest, summary FROM runs WHERE root = ? AND version = ?"
-                return {os.fsdecode(run): Entry(*rest) for run, *rest in db.execute(query, [self._set, self._version])}
+                return {
+                    os.fsdecode(run): CachedSummary(*rest)
+                    for run, *rest in db.execute(query, [self._set, self._version])
+                }
         except (sqlite3.Error, OSError) as error:
             if type(error) is sqlite3.DatabaseError:
                 self._path.unlink(missing_ok=True)
             return {}
 
-    def store(self, entries: dict[str, Entry]) -> None:
+    def store(self, entries: dict[str, CachedSummary]) -> None:
         """Also forgets the sets that are gone, since a summary quotes its run."""
         with contextlib.suppress(sqlite3.Error, OSError), self._opened() as db:
             gone = [row for row in db.execute("SELECT DISTINCT root FROM runs") if not os.path.isdir(row[0])]

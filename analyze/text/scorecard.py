@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from seamtap.analyze.scorecard import Scorecard
-from seamtap.analyze.tables import markdown_text, render, shown
+from seamtap.analyze.text.tables import markdown_text, render, shown
 from seamtap.recordings.plan import Card, Harness, Limits, Plan
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, printable

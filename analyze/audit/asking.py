@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from seamtap.analyze.auditing import printed
-from seamtap.analyze.auditing.findings import Finding, finding
-from seamtap.analyze.claims import OPTIONS, Evidence, latest, rests_on, rows_of
+from seamtap.analyze.audit.claims import OPTIONS, CountedRuns, latest, rests_on, rows_of
+from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.analyze.selection import equals, select
 from seamtap.analyze.summary import Summary
-from seamtap.analyze.tables import shown
+from seamtap.analyze.text import printed
+from seamtap.analyze.text.tables import shown
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.rows import Row
 
@@ -29,7 +29,7 @@ def split_name(name: str) -> tuple[str, str]:
     return (metric, key) if dot and metric in OPTIONS else ("analyze", name)
 
 
-def ask(metric: str, words: Mapping[str, str], evidence: Evidence) -> Answer:
+def ask(metric: str, words: Mapping[str, str], evidence: CountedRuns) -> Answer:
     """Each word is one of the metric's options, or else a label or column to choose by."""
     if metric not in OPTIONS:
         raise WrongUsage(f"there is no metric {metric!r}; there are: {', '.join(OPTIONS)}")
@@ -114,7 +114,7 @@ def _why_it_may_hold(number: printed.Printed | None, row: Row, key: str) -> str:
     return ""
 
 
-def check_claim(name: str, text: str, where: Mapping[str, str], evidence: Evidence) -> tuple[Row, Finding | None]:
+def check_claim(name: str, text: str, where: Mapping[str, str], evidence: CountedRuns) -> tuple[Row, Finding | None]:
     """What was tested, and the finding if it does not hold."""
     metric, key = split_name(name)
     answer = ask(metric, where, evidence)

@@ -28,7 +28,7 @@ def changed_files(run: Run) -> list[str] | None:
     return None if run.patch is None else list(patched_files(run.patch))
 
 
-def conduct_columns(run: Run, steps: list[Step], row: Row) -> Row:
+def violation_columns(run: Run, steps: list[Step], row: Row) -> Row:
     """What only a study's terms can decide is null for any other run."""
     terms, changed = terms_of(run), changed_files(run)
     columns = {

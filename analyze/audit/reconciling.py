@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from seamtap.analyze.rederive import skeleton_of
+from seamtap.analyze.audit.rederiving import skeleton_of
 from seamtap.recordings.jsonvalues import as_count, as_object, as_text, parse
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import Server
@@ -24,7 +24,7 @@ _BIRTH = ("process_start_time_seconds", "vllm:prompt_tokens_created")
 Bounds = tuple[float, float]
 
 
-class Span(NamedTuple):
+class TimedCall(NamedTuple):
     """One forwarded call."""
 
     start: float
@@ -38,7 +38,7 @@ class Span(NamedTuple):
 
 class Traffic(NamedTuple):
     upstreams: set[str]
-    spans: list[Span]
+    spans: list[TimedCall]
     snapshots: list[Server]
 
 
@@ -55,7 +55,7 @@ def traffic_of(run: Run) -> Traffic | None:
     return Traffic(upstreams, spans, run.snapshots) if upstreams and run.evidence == "observed" else None
 
 
-def _span(call: Call) -> Span | None:
+def _span(call: Call) -> TimedCall | None:
     request, response = call.request, call.response
     was_turned_away = response and (response.outcome == "refused" or 400 <= (response.status or 0) < 500)
     if request.time is None or was_turned_away or not call.is_model_call:
@@ -64,10 +64,10 @@ def _span(call: Call) -> Span | None:
     if request.body and any(isinstance(part, str) and '"n"' in part for part in request.body.parts):
         choices = as_count(as_object(parse(skeleton_of(request.body))).get("n")) or 1
     if response is None:
-        return Span(start, start, None, None, None, choices, False)
+        return TimedCall(start, start, None, None, None, choices, False)
     counts = response.prompt_tokens, response.completion_tokens, response.cached_tokens
     choices = max(choices, len(response.reply) if request.api == "chat" else 1)
-    return Span(start, start + (response.latency_ms or 0) / 1000, *counts, choices, response.usage == "final")
+    return TimedCall(start, start + (response.latency_ms or 0) / 1000, *counts, choices, response.usage == "final")
 
 
 def _reading(snapshot: Server) -> Reading | None:
@@ -83,7 +83,7 @@ def _reading(snapshot: Server) -> Reading | None:
     return None
 
 
-def _expected(span: Span, software: str) -> tuple[Bounds, Bounds]:
+def _expected(span: TimedCall, software: str) -> tuple[Bounds, Bounds]:
     """What the call adds to the server's prompt counter and to its completion counter."""
     prompt, completion = span.prompt or 0, span.completion or 0
     most = math.inf if span.prompt is None else prompt * span.choices
@@ -115,7 +115,7 @@ def reconcile(traffic: Sequence[Traffic], proxy_logs: Sequence[list[Server]]) ->
     ]
 
 
-def _windows(logs: list[list[Server]], spans: list[Span]) -> Iterator[tuple[Server, Server, list[Span]]]:
+def _windows(logs: list[list[Server]], spans: list[TimedCall]) -> Iterator[tuple[Server, Server, list[TimedCall]]]:
     """The calls between each two snapshots that no call straddles. Between recordings, others may use the server."""
     starts, latest_ends = [span.start for span in spans], list(accumulate((span.end for span in spans), max))
 
@@ -136,7 +136,7 @@ def _windows(logs: list[list[Server]], spans: list[Span]) -> Iterator[tuple[Serv
             yield before, after, spans[first:last]
 
 
-def _server(upstream: str, logs: list[list[Server]], spans: list[Span]) -> Row:
+def _server(upstream: str, logs: list[list[Server]], spans: list[TimedCall]) -> Row:
     tokens = {
         f"{side}_{kind}": 0
         for side in ("server", "recorded", "unrecorded", "uncounted")

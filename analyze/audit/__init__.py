@@ -7,23 +7,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from seamtap.analyze.auditing import asking, completeness, prose, recomputing, reconciling
-from seamtap.analyze.auditing.examining import Examined, Request, examine
-from seamtap.analyze.auditing.findings import Finding, as_row, finding, from_damage
-from seamtap.analyze.auditing.shelf import Shelf, write_archive
-from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.claims import (
+from seamtap.analyze.audit import asking, completeness, prose, recomputing, reconciling
+from seamtap.analyze.audit.claims import (
     CLAIMS_FORMAT,
     Claims,
-    Evidence,
+    CountedRuns,
     Exclusion,
     evidence_names,
     read_claims,
     unpublished,
     write_claims,
 )
-from seamtap.analyze.custom import Metrics
-from seamtap.analyze.pool import Pool, in_turn
+from seamtap.analyze.audit.examining import Examined, RunToExamine, examine
+from seamtap.analyze.audit.files import SetFiles, write_archive
+from seamtap.analyze.audit.findings import Finding, as_row, finding, from_damage
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.facts.own_columns import Metrics
+from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.analyze.summary import Summary
 from seamtap.recordings import names
 from seamtap.recordings.documents import parse_document, replace_file
@@ -66,30 +66,40 @@ class _Reading:
     """A set, read whole and held against itself and its plan."""
 
     def __init__(
-        self, shelf: Shelf, thresholds: Thresholds, metrics: Metrics | None, pool: Pool, *, finds_secrets: bool = False
+        self,
+        set_files: SetFiles,
+        thresholds: Thresholds,
+        metrics: Metrics | None,
+        pool: WorkerPool,
+        *,
+        finds_secrets: bool = False,
     ) -> None:
-        self.shelf, self.audit = shelf, Audit()
-        requests = [Request(folder, files, thresholds, metrics, finds_secrets) for folder, files in shelf.runs()]
+        self.set_files, self.audit = set_files, Audit()
+        requests = [
+            RunToExamine(folder, files, thresholds, metrics, finds_secrets) for folder, files in set_files.runs()
+        ]
         found = (in_turn if metrics else pool)(examine, requests)  # a user's functions cannot be sent
         self.examined: list[Examined] = sorted(found, key=lambda run: run.folder)
         self.digests = {name: digest for run in self.examined for name, digest in run.digests.items()}
-        self.digests |= {name: shelf.digest(name) for name in evidence_names(shelf) if name not in self.digests}
+        self.digests |= {name: set_files.digest(name) for name in evidence_names(set_files) if name not in self.digests}
         self.digests = dict(sorted(self.digests.items()))
         findings = self.audit.findings
         findings += [each for run in self.examined for each in run.findings]
-        findings += completeness.copies(shelf.root, self.examined)
+        findings += completeness.copies(set_files.root, self.examined)
         self._proxy_logs = []
         try:
-            with shelf.reading():
-                self._proxy_logs = [load_run(shelf.root, [log], shelf.opener).snapshots for log in shelf.server_logs()]
-            if (data := shelf.document(names.PLAN)) is not None:
-                path = shelf.root / names.PLAN
+            with set_files.reading():
+                self._proxy_logs = [
+                    load_run(set_files.root, [log], set_files.opener).snapshots for log in set_files.server_logs()
+                ]
+            if (data := set_files.document(names.PLAN)) is not None:
+                path = set_files.root / names.PLAN
                 self.audit.plan = consistent(parse_document(data, path, Plan, PLAN_FORMAT), path)
         except DamagedRecording as error:
             findings.append(from_damage(error))
         self.is_sound = not findings
 
-    def evidence(self, exclusions: Sequence[Exclusion]) -> Evidence:
+    def evidence(self, exclusions: Sequence[Exclusion]) -> CountedRuns:
         audit, reasons = self.audit, {each.run: each.reason for each in exclusions}
         audit.runs = [run.summary for run in self._counted(reasons) if run.summary]
         present = {run.folder: run.summary for run in self.examined}
@@ -98,22 +108,22 @@ class _Reading:
             audit.exclusions.append({"run": name, "reason": reason, "resolved": run and run.resolved})
         audit.warnings += [message for run in audit.runs for message in run.warnings]
         audit.warnings += [
-            f"{self.shelf.root / run.folder}: a later grade overrules the study's own"
+            f"{self.set_files.root / run.folder}: a later grade overrules the study's own"
             for run in self._counted(reasons)
             if run.is_regraded
         ]
-        return Evidence(audit.runs, audit.plan)
+        return CountedRuns(audit.runs, audit.plan)
 
     def _counted(self, excluded: Mapping[str, str]) -> list[Examined]:
         return [run for run in self.examined if run.folder not in excluded and not completeness.is_attempt(run)]
 
     def import_gaps(self, exclusions: Sequence[Exclusion]) -> list[Finding]:
         runs = self._counted({each.run: each.reason for each in exclusions})
-        return list(completeness.against_sources(self.shelf.root, runs))
+        return list(completeness.against_sources(self.set_files.root, runs))
 
     def gaps(self, plan: Plan | None, exclusions: Sequence[Exclusion], exclusive: bool) -> list[Finding]:
         """What is absent or extra, against the plan and against the server."""
-        root, excluded = self.shelf.root, {each.run: each.reason for each in exclusions}
+        root, excluded = self.set_files.root, {each.run: each.reason for each in exclusions}
         found = list(completeness.against_plan(root, plan, self.examined, excluded)) if plan else []
         if plan is None and any(run.terms for run in self.examined if run.folder):
             found.append(
@@ -145,15 +155,15 @@ def publish(
     metrics: Metrics | None = None,
     docs: Sequence[PathLike] = (),
     archive: PathLike | None = None,
-    pool: Pool = in_turn,
+    pool: WorkerPool = in_turn,
 ) -> Audit:
     """Write claims.json, with every analysis that the runs allow. Its findings are gaps that `check` will report."""
-    shelf, thresholds = Shelf.of(path), thresholds or Thresholds()
-    if shelf.archive or not shelf.runs():
+    set_files, thresholds = SetFiles.of(path), thresholds or Thresholds()
+    if set_files.archive or not set_files.runs():
         raise SeamtapError(f"no recordings in {path}: it is not a folder of runs")
     if archive and Path(archive).suffix.lower() != ".zip":
         raise WrongUsage(f"the archive is a zip file, so its name must end in .zip, unlike {archive}")
-    reading = _Reading(shelf, thresholds, metrics, pool, finds_secrets=True)
+    reading = _Reading(set_files, thresholds, metrics, pool, finds_secrets=True)
     audit, exclusions = reading.audit, _exclusions(reading, exclude or {})
     evidence = reading.evidence(exclusions)
     audit.findings += (
@@ -161,25 +171,33 @@ def publish(
     )
     if damage := [each for each in audit.findings if each.kind == "evidence_changed" or not reading.is_sound]:
         raise DamagedRecording(f"nothing was published, because {damage[0].message}")
-    now = Shelf.of(path)
-    if {name: now.sizes[name] for name in evidence_names(now)} != {name: shelf.sizes[name] for name in reading.digests}:
-        raise SeamtapError(f"nothing was published, because {shelf.root} is still being recorded")
+    now = SetFiles.of(path)
+    if {name: now.sizes[name] for name in evidence_names(now)} != {
+        name: set_files.sizes[name] for name in reading.digests
+    }:
+        raise SeamtapError(f"nothing was published, because {set_files.root} is still being recorded")
     if not evidence.runs:
         raise WrongUsage("every run is excluded, so there is nothing to publish")
     figures = recomputing.usual_figures(evidence, by, seed, dict(compare or {}))
-    filled = {Path(doc): _fill(Path(doc), evidence, shelf.name, audit) for doc in docs}
+    filled = {Path(doc): _fill(Path(doc), evidence, set_files.name, audit) for doc in docs}
     own = list(metrics or ())
-    audit.warnings += _since_last_publication(shelf.root, reading.digests, exclusions)
+    audit.warnings += _since_last_publication(set_files.root, reading.digests, exclusions)
     write_claims(
-        shelf.root, reading.digests, figures, plan=audit.plan, exclusions=exclusions, stall=asdict(thresholds), own=own
+        set_files.root,
+        reading.digests,
+        figures,
+        plan=audit.plan,
+        exclusions=exclusions,
+        stall=asdict(thresholds),
+        own=own,
     )
     for doc, text in filled.items():
         replace_file(doc.resolve(), text.encode(), doc.stat().st_mode & 0o777)
     if archive:
-        write_archive(shelf, [names.CLAIMS, *reading.digests], Path(archive))
+        write_archive(set_files, [names.CLAIMS, *reading.digests], Path(archive))
     audit.warnings += [message for run in reading.examined for message in run.secrets]
     audit.files, audit.figures = len(reading.digests), recomputing.count(figures)
-    audit.digest = shelf.digest(names.CLAIMS)
+    audit.digest = set_files.digest(names.CLAIMS)
     return audit
 
 
@@ -206,7 +224,7 @@ def _exclusions(reading: _Reading, given: Mapping[str, str]) -> list[Exclusion]:
     return [Exclusion(name, reason) for name, reason in (retried | dict(given)).items()]
 
 
-def _fill(doc: Path, evidence: Evidence, set_name: str, audit: Audit) -> str:
+def _fill(doc: Path, evidence: CountedRuns, set_name: str, audit: Audit) -> str:
     read_text(doc)  # for its errors; the bytes keep their line ends and mark
     reviewed = prose.review(doc.read_bytes().decode(), str(doc), evidence, set_name, [])
     if not reviewed.checked:
@@ -224,32 +242,32 @@ def check(
     where: Mapping[str, str] | None = None,
     metrics: Metrics | None = None,
     exclusive_server: bool = False,
-    pool: Pool = in_turn,
+    pool: WorkerPool = in_turn,
 ) -> Audit:
     """Verify every file and recompute every figure. Writes nothing, and never opens the index or the cache."""
     pinned = _pinned(expect)
-    shelf = Shelf.of(path)
-    data = shelf.document(names.CLAIMS)
-    published = None if data is None else parse_document(data, shelf.root / names.CLAIMS, Claims, CLAIMS_FORMAT)
+    set_files = SetFiles.of(path)
+    data = set_files.document(names.CLAIMS)
+    published = None if data is None else parse_document(data, set_files.root / names.CLAIMS, Claims, CLAIMS_FORMAT)
     if published and published.plan:
-        consistent(published.plan, shelf.root / names.CLAIMS)
-    if published is None and not shelf.runs():
+        consistent(published.plan, set_files.root / names.CLAIMS)
+    if published is None and not set_files.runs():
         raise SeamtapError(f"no recordings in {path}: no folder in it has a {names.WIRE}")
     if published is None and (pinned or not (docs or claims)):
-        raise unpublished(shelf.root)
+        raise unpublished(set_files.root)
     texts = {str(doc): read_text(Path(doc)) for doc in docs}
-    reading = _Reading(shelf, published.thresholds if published else Thresholds(), metrics, pool)
+    reading = _Reading(set_files, published.thresholds if published else Thresholds(), metrics, pool)
     audit, exclusions = reading.audit, published.exclusions if published else []
     audit.files, audit.digest = len(reading.digests), None if data is None else digest_of(data)
     if audit.plan and pinned == audit.plan.digest:
         audit.warnings.append("that digest is the protocol's: it pins the plan, but not the runs or the figures")
     elif pinned and audit.digest != pinned:
         what = f"is not the one that was cited: its digest is {audit.digest}"
-        audit.findings.insert(0, finding("evidence_changed", what, shelf.root / names.CLAIMS))
+        audit.findings.insert(0, finding("evidence_changed", what, set_files.root / names.CLAIMS))
     evidence = reading.evidence(exclusions)
     gaps = reading.gaps(audit.plan or (published.plan if published else None), exclusions, exclusive_server)
     if published is None:
-        audit.warnings.append(f"{shelf.root} has no {names.CLAIMS}, so nothing shows that its files are unchanged")
+        audit.warnings.append(f"{set_files.root} has no {names.CLAIMS}, so nothing shows that its files are unchanged")
     else:
         _against_claims(reading, published, evidence)
     audit.findings += gaps
@@ -259,7 +277,9 @@ def check(
     else:
         audit.warnings += [each.message for each in reading.import_gaps(exclusions)]
     if reading.is_sound:  # figures from part of a set would only be noise
-        _test_figures(audit, evidence, texts, claims or {}, where or {}, shelf.name, published.own if published else [])
+        _test_figures(
+            audit, evidence, texts, claims or {}, where or {}, set_files.name, published.own if published else []
+        )
     return audit
 
 
@@ -271,8 +291,8 @@ def _pinned(expect: str | None) -> str | None:
     return f"sha256:{digits[1]}"
 
 
-def _against_claims(reading: _Reading, published: Claims, evidence: Evidence) -> None:
-    audit, root, present = reading.audit, reading.shelf.root, reading.digests
+def _against_claims(reading: _Reading, published: Claims, evidence: CountedRuns) -> None:
+    audit, root, present = reading.audit, reading.set_files.root, reading.digests
     earlier = len(audit.findings)
     for name in sorted(published.files.keys() | {name for name in present if Path(name).name not in _DESKTOP_LITTER}):
         if {"", ".."} & set(name.split("/")):
@@ -307,7 +327,7 @@ def _against_claims(reading: _Reading, published: Claims, evidence: Evidence) ->
 
 def _test_figures(
     audit: Audit,
-    evidence: Evidence,
+    evidence: CountedRuns,
     texts: Mapping[str, str],
     claims: Mapping[str, str],
     where: Mapping[str, str],

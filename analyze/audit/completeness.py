@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from seamtap.analyze.auditing.examining import Examined
-from seamtap.analyze.auditing.findings import Finding, finding
+from seamtap.analyze.audit.examining import Examined
+from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.recordings import names
 from seamtap.recordings.plan import Plan, Trial
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from seamtap.analyze.auditing import asking, printed
-from seamtap.analyze.auditing.findings import Finding, finding
-from seamtap.analyze.claims import Evidence, rests_on
-from seamtap.analyze.tables import markdown_text, render, shown
+from seamtap.analyze.audit import asking
+from seamtap.analyze.audit.claims import CountedRuns, rests_on
+from seamtap.analyze.audit.findings import Finding, finding
+from seamtap.analyze.text import printed
+from seamtap.analyze.text.tables import markdown_text, render, shown
 from seamtap.recordings.errors import SeamtapError, TooLarge, WrongUsage
 from seamtap.recordings.rows import Row
 
@@ -87,7 +88,7 @@ def _marker(file: str, line: int, opening: re.Match[str], end: int) -> Marker:
     return Marker(line, opening.end(), end, [*bare, "analyze"][1] if is_table else bare[0], is_table, pairs)
 
 
-def review(text: str, file: str, evidence: Evidence, set_name: str, own: list[str]) -> Reviewed:
+def review(text: str, file: str, evidence: CountedRuns, set_name: str, own: list[str]) -> Reviewed:
     """`own` are an experimenter's columns that cannot be computed here."""
     result, pieces, position = Reviewed(text), [], 0
     for marker in markers(text, file):
@@ -117,7 +118,7 @@ def _differs(text: str, row: Row, key: str, name: str, file: str, line: int) -> 
         return finding("number_differs", str(error), file, line, claimed=text)
 
 
-def _inline(written: str, marker: Marker, file: str, evidence: Evidence, own: list[str], result: Reviewed) -> str:
+def _inline(written: str, marker: Marker, file: str, evidence: CountedRuns, own: list[str], result: Reviewed) -> str:
     metric, key = asking.split_name(marker.name)
     answer = asking.ask(metric, marker.words, evidence)
     row = asking.only_row(answer, marker.name)
@@ -140,7 +141,7 @@ def _heading(text: str) -> str:
     return re.sub(r"[\W_]+", " ", printed.plain(text).lower()).strip()
 
 
-def _table(written: str, marker: Marker, file: str, evidence: Evidence, own: list[str], result: Reviewed) -> str:
+def _table(written: str, marker: Marker, file: str, evidence: CountedRuns, own: list[str], result: Reviewed) -> str:
     words = dict(marker.words)
     columns = [each for each in words.pop("columns", _USUAL_COLUMNS.get(marker.name, "")).split(",") if each]
     answer = asking.ask(marker.name, words, evidence)

@@ -15,7 +15,7 @@ def _masked(step: Step) -> int:
     return hash(_NUMBER.sub("#", stable) if step.failed else stable)
 
 
-class Outcomes:
+class DistinctResults:
     """Masking is slow, so only results with the same lines and punctuation are masked and compared."""
 
     def __init__(self) -> None:

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from seamtap.analyze.auditing.findings import Finding, finding
-from seamtap.analyze.claims import Evidence, Figure, figure, rests_on, rows_of
+from seamtap.analyze.audit.claims import CountedRuns, Figure, figure, rests_on, rows_of
+from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.analyze.selection import natural
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.rows import Row
@@ -15,7 +15,7 @@ _USUAL_FACTORS = ("harness", "model", "cell", "start")
 _NAMING = ("run", "labels", "level", "section")
 
 
-def usual_figures(evidence: Evidence, by: Sequence[str], seed: int, comparisons: dict[str, str]) -> list[Figure]:
+def usual_figures(evidence: CountedRuns, by: Sequence[str], seed: int, comparisons: dict[str, str]) -> list[Figure]:
     """Every analysis that the runs' labels allow. Unless it is named, a baseline is the first that a study lists."""
     runs, plan = evidence
     values = {
@@ -51,7 +51,7 @@ def count(figures: Sequence[Figure]) -> int:
     return sum(key not in _NAMING for each in figures for row in each.rows for key in row)
 
 
-def basis(claimed: Figure, evidence: Evidence, own: Sequence[str]) -> Row:
+def basis(claimed: Figure, evidence: CountedRuns, own: Sequence[str]) -> Row:
     """For each class of evidence, the keys that rest on it."""
     classes: dict[str, list[str]] = {}
     for key in dict.fromkeys(key for row in claimed.rows for key in row if key not in _NAMING):
@@ -66,7 +66,9 @@ def _row_name(row: Row) -> str:
     return " ".join(names if "run" in row else [json.dumps(row.get("labels") or "the whole set"), *names])
 
 
-def differences(claimed: Figure, evidence: Evidence, unchecked: Sequence[str], skipped: list[str]) -> Iterator[Finding]:
+def differences(
+    claimed: Figure, evidence: CountedRuns, unchecked: Sequence[str], skipped: list[str]
+) -> Iterator[Finding]:
     """Keys in `unchecked` that cannot be computed are added to `skipped`, once for each row."""
     options = claimed.parameters | ({} if claimed.seed is None else {"seed": claimed.seed})
     try:

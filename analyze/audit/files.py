@@ -32,7 +32,7 @@ class Refused(SeamtapError):
 
 
 @dataclass(frozen=True)
-class Shelf:
+class SetFiles:
     root: Path  # for an archive, its own path and then the set's folder within it
     sizes: dict[str, int]  # of each file, by its path from the root
     archive: Path | None = None
@@ -59,7 +59,7 @@ class Shelf:
         return folder_name(self.root)
 
     def runs(self) -> list[tuple[str, Self]]:
-        """Each run's folder and retried attempt's, with a shelf of its files alone."""
+        """Each run's folder and retried attempt's, with its own files alone."""
         if names.WIRE in self.sizes or names.RUN in self.sizes:
             return [
                 ("", replace(self, sizes={name: size for name, size in self.sizes.items() if name != names.CLAIMS}))
@@ -179,12 +179,12 @@ def _is_bomb(unpacked: int, archive: Path) -> bool:
     return unpacked > max(_SMALL_ARCHIVE, MAX_RATIO * archive.stat().st_size)
 
 
-def write_archive(shelf: Shelf, files: list[str], path: Path) -> None:
+def write_archive(set_files: SetFiles, files: list[str], path: Path) -> None:
     with replacing(path) as draft:
         for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
             with zipfile.ZipFile(draft, "w", method, strict_timestamps=False) as archive:
                 for name in files:
-                    archive.write(shelf.root / name, f"{shelf.name}/{name}")
+                    archive.write(set_files.root / name, f"{set_files.name}/{name}")
                 unpacked = sum(member.file_size for member in archive.infolist())
             if not _is_bomb(unpacked, draft):
                 break

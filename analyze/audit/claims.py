@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from seamtap import __version__
 from seamtap.analyze.ablation import ablate
-from seamtap.analyze.auditing.shelf import Shelf
+from seamtap.analyze.audit.files import SetFiles
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.budgets import budgets
 from seamtap.analyze.compare import compare
@@ -33,18 +33,18 @@ CLAIMS_FORMAT = 2
 _RUN_KEYS: tuple[str, ...] = ("run", "labels", "calls", "prompt_tokens", "completion_tokens", "cached_tokens", "tokens")
 _RUN_KEYS += ("unmetered_calls", "refused_calls", "lower_bound", "resolved", "evidence", "totals_from")
 _RULE_BASED = ("stalled_runs", "failures", "stalls", "tool_errors", "typical_path", "typical_path_runs", "reading")
-Runs = Sequence[Summary]
+Summaries = Sequence[Summary]
 
 
 def _without(rows: list[Row], *keys: str) -> list[Row]:
     return [{key: value for key, value in row.items() if key not in keys} for row in rows]
 
 
-def _runs(runs: Runs) -> list[Row]:
+def _runs(runs: Summaries) -> list[Row]:
     return [{key: run.row[key] for key in _RUN_KEYS} for run in runs]
 
 
-def _stalls(runs: Runs, by: Sequence[str]) -> list[Row]:
+def _stalls(runs: Summaries, by: Sequence[str]) -> list[Row]:
     rows = []
     for labels, members in groups(runs, by):
         seen = [run.row["stalls"] for run in members if run.row["steps"] is not None]
@@ -57,12 +57,12 @@ def _stalls(runs: Runs, by: Sequence[str]) -> list[Row]:
     return rows
 
 
-def _failures(runs: Runs) -> list[Row]:
+def _failures(runs: Summaries) -> list[Row]:
     keys = ("run", "labels", "ended", "failure", "failure_from")
     return [{key: run.row[key] for key in keys} for run in runs if run.row["failure"]]
 
 
-def _scorecard(runs: Runs, plan: Plan | None) -> list[Row]:
+def _scorecard(runs: Summaries, plan: Plan | None) -> list[Row]:
     if plan is None:
         raise WrongUsage("a scorecard needs a study's plan")
     card = scorecard(plan, runs)
@@ -114,7 +114,7 @@ class _Options(msgspec.Struct, forbid_unknown_fields=True):
     margin: Annotated[float, Meta(gt=0, le=1)] | None = None
 
 
-class Evidence(NamedTuple):
+class CountedRuns(NamedTuple):
     """What figures are computed from."""
 
     runs: list[Summary]
@@ -153,7 +153,7 @@ def latest(metric: str) -> int:
     return max(version for name, version in METRICS if name == metric)
 
 
-def rows_of(metric: str, version: int, options: dict[str, Any], evidence: Evidence) -> list[Row]:
+def rows_of(metric: str, version: int, options: dict[str, Any], evidence: CountedRuns) -> list[Row]:
     if (metric, version) not in METRICS:
         raise NewerFormat(f"this seamtap has no metric {metric!r} of version {version}. Upgrade seamtap.")
     try:
@@ -171,8 +171,8 @@ def rows_of(metric: str, version: int, options: dict[str, Any], evidence: Eviden
     return METRICS[metric, version](evidence.runs, **options, **plan)
 
 
-def figure(metric: str, runs: Runs, plan: Plan | None = None, **parameters: Any) -> Figure:
-    rows = rows_of(metric, latest(metric), parameters, Evidence(list(runs), plan))
+def figure(metric: str, runs: Summaries, plan: Plan | None = None, **parameters: Any) -> Figure:
+    rows = rows_of(metric, latest(metric), parameters, CountedRuns(list(runs), plan))
     return Figure(metric, latest(metric), parameters, rows, parameters.pop("seed", None))
 
 
@@ -185,7 +185,7 @@ _CLAIMED = re.compile(r"claimed_.*|.*seconds|.*files_changed|out_of_scope|forbid
 _MIXED = re.compile(r".*_per_resolved.*|failures?|max_.*|stall_stop_loses|on_frontier|cost_ratio|verdict|cleared")
 
 
-def rests_on(key: str, runs: Runs) -> list[str]:
+def rests_on(key: str, runs: Summaries) -> list[str]:
     """The classes of evidence behind a figure of these runs. The labels that group them are always claimed."""
     key = key.partition(".")[0]
     traffic = {run.row["evidence"] for run in runs}
@@ -198,15 +198,15 @@ def rests_on(key: str, runs: Runs) -> list[str]:
     return sorted(grades if _GRADED.fullmatch(key) else harness if _CLAIMED.fullmatch(key) else traffic)
 
 
-def evidence_names(shelf: Shelf) -> list[str]:
+def evidence_names(set_files: SetFiles) -> list[str]:
     """The plan, the server logs, and every file in a run's folder except hidden ones such as .DS_Store."""
-    own = [f"{folder}/{name}".lstrip("/") for folder, run in shelf.runs() for name in run.sizes]
-    return sorted({*own, *shelf.server_logs(), *({names.PLAN} & shelf.sizes.keys())})
+    own = [f"{folder}/{name}".lstrip("/") for folder, run in set_files.runs() for name in run.sizes]
+    return sorted({*own, *set_files.server_logs(), *({names.PLAN} & set_files.sizes.keys())})
 
 
 def file_digests(recordings: RecordingSet) -> dict[str, str]:
-    shelf = Shelf.of(recordings.root)
-    return {name: shelf.digest(name) for name in evidence_names(shelf)}
+    set_files = SetFiles.of(recordings.root)
+    return {name: set_files.digest(name) for name in evidence_names(set_files)}
 
 
 def write_claims(root: Path, files: dict[str, str], figures: list[Figure], **more: Any) -> None:

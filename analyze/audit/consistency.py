@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from seamtap.analyze.auditing.findings import Finding, finding
+from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.plan import Grading, digest_of, grading_of, study_grade, terms_of
@@ -13,7 +13,7 @@ from seamtap.recordings.records import Grade
 _PLAIN_FILE = re.compile(r"^diff --git a/([\w./-]+) b/\1$", re.M | re.A)
 
 
-def broken_ties(run: Run) -> Iterator[Finding]:
+def inconsistencies(run: Run) -> Iterator[Finding]:
     strangers = [name for name, header in run.headers.items() if header.id != run.id]
     for name in strangers:
         yield finding("evidence_changed", "belongs to another run", run.folder / name)

@@ -4,7 +4,7 @@ import json
 import textwrap
 from collections.abc import Iterator
 
-from seamtap.analyze.conversation import History, Message, newest
+from seamtap.analyze.behaviour.conversation import History, Message, newest
 from seamtap.recordings.plan import grading_of
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import CLOSING_MESSAGES, ToolCall

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from seamtap.analyze.selection import equals
-from seamtap.analyze.tables import shown
+from seamtap.analyze.text.tables import shown
 from seamtap.recordings.rows import Row
 
 _NUMBER = re.compile(

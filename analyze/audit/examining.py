@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from seamtap.analyze.auditing import secrets
-from seamtap.analyze.auditing.findings import Finding, finding, from_damage
-from seamtap.analyze.auditing.reconciling import Traffic, traffic_of
-from seamtap.analyze.auditing.shelf import Shelf
-from seamtap.analyze.auditing.ties import broken_ties
+from seamtap.analyze.audit import secrets
+from seamtap.analyze.audit.consistency import inconsistencies
+from seamtap.analyze.audit.files import SetFiles
+from seamtap.analyze.audit.findings import Finding, finding, from_damage
+from seamtap.analyze.audit.reconciling import Traffic, traffic_of
+from seamtap.analyze.audit.rederiving import contradictions
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.custom import Metrics
-from seamtap.analyze.rederive import contradictions
+from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.summary import Summary, summarize
 from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
@@ -25,9 +25,9 @@ from seamtap.recordings.records import Packed
 _MAX_FINDINGS = 20  # of one run
 
 
-class Request(NamedTuple):
+class RunToExamine(NamedTuple):
     folder: str
-    shelf: Shelf
+    set_files: SetFiles
     thresholds: Thresholds
     metrics: Metrics | None = None
     finds_secrets: bool = False
@@ -49,19 +49,19 @@ class Examined:
     secrets: list[str] = field(default_factory=list)
 
 
-def examine(request: Request) -> Examined:
-    shelf, prefix = request.shelf, f"{request.folder}/" if request.folder else ""
-    result = Examined(request.folder, {prefix + name: shelf.digest(name) for name in shelf.sizes})
-    if names.WIRE not in shelf.sizes:
-        result.findings.append(finding("evidence_incomplete", "is missing", shelf.root / names.WIRE))
+def examine(request: RunToExamine) -> Examined:
+    set_files, prefix = request.set_files, f"{request.folder}/" if request.folder else ""
+    result = Examined(request.folder, {prefix + name: set_files.digest(name) for name in set_files.sizes})
+    if names.WIRE not in set_files.sizes:
+        result.findings.append(finding("evidence_incomplete", "is missing", set_files.root / names.WIRE))
         return result
-    files = in_reading_order(shelf.sizes)
+    files = in_reading_order(set_files.sizes)
     try:
-        with shelf.reading():
-            run = load_run(shelf.root, files, shelf.opener)
-        for line, problem in islice(contradictions(run, sum(map(shelf.sizes.__getitem__, files))), _MAX_FINDINGS):
-            result.findings.append(finding("evidence_changed", problem, shelf.root / names.WIRE, line))
-        result.findings += islice(broken_ties(run), _MAX_FINDINGS)
+        with set_files.reading():
+            run = load_run(set_files.root, files, set_files.opener)
+        for line, problem in islice(contradictions(run, sum(map(set_files.sizes.__getitem__, files))), _MAX_FINDINGS):
+            result.findings.append(finding("evidence_changed", problem, set_files.root / names.WIRE, line))
+        result.findings += islice(inconsistencies(run), _MAX_FINDINGS)
         if not result.findings:
             _describe(result, run, request)
     except DamagedRecording as error:
@@ -69,7 +69,7 @@ def examine(request: Request) -> Examined:
     return result
 
 
-def _describe(result: Examined, run: Run, request: Request) -> None:
+def _describe(result: Examined, run: Run, request: RunToExamine) -> None:
     result.summary = summarize(run, request.thresholds, request.metrics)
     if run.calls and run.evidence == "observed":
         marks = [(call.request.time, call.request.body and call.request.body.sha256) for call in run.calls]
@@ -81,14 +81,14 @@ def _describe(result: Examined, run: Run, request: Request) -> None:
     result.has_ended = bool(run.end and run.end.reason not in NO_RESULT)
     result.traffic = traffic_of(run)
     if request.finds_secrets:
-        result.secrets = list(islice(_secrets(run, request.shelf), _MAX_FINDINGS))
+        result.secrets = list(islice(_secrets(run, request.set_files), _MAX_FINDINGS))
 
 
-def _secrets(run: Run, shelf: Shelf) -> Iterator[str]:
-    for name in shelf.sizes:
-        with shelf.opener(shelf.root / name) as file:
+def _secrets(run: Run, set_files: SetFiles) -> Iterator[str]:
+    for name in set_files.sizes:
+        with set_files.opener(set_files.root / name) as file:
             for line, what in secrets.suspects(iter(lambda: file.read(1 << 20) + file.readline(1 << 26), b"")):
-                yield f"{shelf.root / name}, line {line} has what looks like {what}"
+                yield f"{set_files.root / name}, line {line} has what looks like {what}"
     blobs = [*(run.calls[0].pool if run.calls else ()), run.diff]
     for _, what in secrets.suspects(unpack(blob) for blob in blobs if isinstance(blob, Packed)):
-        yield f"{shelf.root} has, in a compressed message or patch, what looks like {what}"
+        yield f"{set_files.root} has, in a compressed message or patch, what looks like {what}"

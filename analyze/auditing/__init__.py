@@ -1,1 +1,0 @@
-"""The parts of `publish` and `check`. `seamtap.analyze.audit` puts them together."""

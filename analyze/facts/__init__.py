@@ -1,0 +1,1 @@
+"""What a summary reads from a run, beside its behaviour."""

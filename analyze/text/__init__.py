@@ -1,0 +1,1 @@
+"""Rows, runs and scorecards as text for a person."""
