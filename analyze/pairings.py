@@ -112,15 +112,19 @@ def _ranks(matrix: list[Row], rows: str, columns: str) -> list[Row]:
     return found
 
 
+def solved_tasks(lines: Sequence[dict[str, stats.TaskScore]]) -> tuple[set[str], list[set[str]], Counter[str]]:
+    """The tasks that every line was graded on; those of them that any run of each line solved; and by how many."""
+    shared = set.intersection(*map(set, lines))
+    solved = [{task for task in shared if graded[task][0]} for graded in lines]
+    return shared, solved, Counter(task for tasks in solved for task in tasks)
+
+
 def _overlap(cells: Cells, columns: str) -> list[Row]:
-    """Over the tasks that every row was graded on. A task is solved if any of its runs was."""
     found = []
     for column in dict.fromkeys(column for _, column in cells):
         line = {row: graded for (row, other), graded in cells.items() if other == column}
-        shared = set.intersection(*map(set, line.values()))
-        solved = {row: {task for task in shared if graded[task][0]} for row, graded in line.items()}
-        solvers = Counter(task for tasks in solved.values() for task in tasks)
-        alone = {row: sorted(task for task in tasks if solvers[task] == 1) for row, tasks in solved.items()}
+        shared, solved, solvers = solved_tasks(list(line.values()))
+        alone = {row: sorted(t for t in tasks if solvers[t] == 1) for row, tasks in zip(line, solved, strict=True)}
         if len(line) > 1:
             found.append(
                 {

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from seamtap.analyze import statistics as stats
 from seamtap.analyze.overview import figures, median_of, total
 from seamtap.analyze.residual import residual_gaps
-from seamtap.analyze.selection import outcomes
+from seamtap.analyze.selection import main_runs, outcomes
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.plan import INFRASTRUCTURE, Plan
 from seamtap.recordings.rows import Row
@@ -63,14 +63,8 @@ def scorecard(plan: Plan, runs: Sequence[Summary], retried: Sequence[Summary] = 
         found[trial.harness, trial.model] += [run] if run else []
         open_trials[trial.harness, trial.model] += run is None or run.resolved is None
     gates = [_gate(plan, candidate, found[candidate], open_trials[candidate]) for candidate in candidates]
-    # Matched clean starts are only of tasks that somebody failed, so they would tilt the main figures.
     has_own_trials = any(trial.source is None for trial in plan.trials)
-    main = {
-        candidate: [
-            run for run in members if (not run.label("source") if has_own_trials else run.label("start") == "clean")
-        ]
-        for candidate, members in found.items()
-    }
+    main = {candidate: main_runs(members, has_own_trials) for candidate, members in found.items()}
     planned = [run for members in found.values() for run in members]
     return Scorecard(
         trials=[

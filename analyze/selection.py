@@ -62,6 +62,16 @@ def subgroups(runs: Sequence[Summary], by: Sequence[str]) -> list[tuple[Labels, 
     return [(dict(zip(by, values, strict=True)), found[values]) for values in ordered]
 
 
+def main_runs(runs: Sequence[Summary], has_own_trials: bool | None = None) -> list[Summary]:
+    """Residual starts and their clean partners are only of tasks that somebody failed, so they would tilt a rate.
+
+    The clean ones stand in where there are no others. A plan can say whether there should be.
+    """
+    own = [run for run in runs if run.label("source") is None or run.label("start") is None]
+    uses_own = bool(own) if has_own_trials is None else has_own_trials
+    return own if uses_own else [run for run in runs if run.label("start") == "clean"]
+
+
 def by_task(runs: Iterable[Summary]) -> dict[str, list[Summary]]:
     """A run with no `task` label is a task of its own."""
     tasks: dict[str, list[Summary]] = defaultdict(list)

@@ -44,6 +44,21 @@ def seal(record: Record, chain: str) -> tuple[bytes, str]:
     return content + SEAL % chain.encode(), chain
 
 
+def follow(chain: str, line: bytes) -> str | None:
+    """The chain value after this line, or None if the line is not sealed with it."""
+    chain = link(chain, memoryview(line)[:-SEAL_SIZE])
+    return chain if line[-SEAL_SIZE:] == SEAL % chain.encode() else None
+
+
+def last_link(lines: Iterable[bytes]) -> str | None:
+    """Without parsing any line. None unless every one is sealed."""
+    chain: str | None = ""
+    for line in lines:
+        if (chain := follow(chain or "", line)) is None:
+            break
+    return chain
+
+
 def vouch_for(fragment: bytes) -> Torn:
     return Torn(len(fragment), hashlib.sha256(fragment).hexdigest())
 
@@ -65,8 +80,7 @@ class ChainReader:
         for line in lines:
             if not at.has_header:
                 self._refuse_newer_format(line)
-            chain = link(at.chain, memoryview(line)[:-SEAL_SIZE])
-            if line[-SEAL_SIZE:] != SEAL % chain.encode():
+            if (chain := follow(at.chain, line)) is None:
                 self._keep_as_torn(line)
                 continue
             record = self._parse(line)

@@ -65,6 +65,8 @@ MOVES = {
     "proxy.doctor:Finding": ":Diagnosis",
     "proxy.matching:Shape": ":RequestShape",
     "recordings.imports.sheets:Line": ":SheetRow",
+    "analyze.audit.claims:evidence_names": "analyze.audit.files:evidence_names",
+    "analyze.audit.claims:file_digests": "analyze.audit.files:file_digests",
 }
 _HAVE_OLD_NAMES = {old.partition(":")[0] for old in MOVES if ":" in old}
 

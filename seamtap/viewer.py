@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import re
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from seamtap.analyze.report.layout import Layout
 from seamtap.analyze.report.page import FAILED, UNPUBLISHED, AuditState, overview_html, page_html, run_list
 from seamtap.analyze.report.timeline import timeline
 from seamtap.analyze.sets import summarize_set
+from seamtap.analyze.sets.stamps import file_stamps
 from seamtap.recordings import names
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.plan import read_plan
@@ -50,8 +50,7 @@ class Site:
         stamps = []
         for folder in {self._root, *self._folders().values()}:
             with contextlib.suppress(FileNotFoundError):  # a study moves an attempt aside
-                evidence = [each for each in os.scandir(folder) if each.name.endswith((".json", ".jsonl"))]
-                stamps += [(each.path, each.stat().st_size, each.stat().st_ctime_ns) for each in evidence]
+                stamps.append((str(folder), file_stamps(folder)))
         return hashlib.sha256(repr(sorted(stamps)).encode()).hexdigest()
 
     def version(self) -> str:

@@ -7,7 +7,8 @@ import shutil
 import pytest
 
 from seamtap.analyze.audit import check
-from seamtap.analyze.audit.claims import METRICS, file_digests
+from seamtap.analyze.audit.claims import METRICS
+from seamtap.analyze.audit.files import file_digests
 from seamtap.recordings import NewerFormat, RecordingSet, read_run
 from seamtap.recordings.plan import read_plan
 from tests.builders import make_run, play, reseal

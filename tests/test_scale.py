@@ -1,6 +1,7 @@
 """What makes a large set quick must never change a row: the cache, the workers, and the shortcut through streams."""
 
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -41,6 +42,14 @@ def test_workers_and_the_cache_give_the_rows_of_a_plain_reading(out, monkeypatch
         (out / "run-0004/wire.jsonl").write_text("{}\n")
         with pytest.raises(DamagedRecording, match="run-0004"):
             sets.summarize_set(out, pool=pool)
+
+
+def test_the_cache_is_tied_to_every_source_file_that_a_summary_depends_on(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path.as_posix()) or b"")
+    cache.metric_version.__wrapped__()
+    for needed in ("analyze/summary.py", "analyze/behaviour/stalls.py", "recordings/tally.py"):
+        assert any(path.endswith(needed) for path in read)
 
 
 def test_only_what_changed_is_read_again(out, reads, monkeypatch):

@@ -13,13 +13,12 @@ from seamtap.analyze.audit.claims import (
     Claims,
     CountedRuns,
     Exclusion,
-    evidence_names,
     read_claims,
     unpublished,
     write_claims,
 )
 from seamtap.analyze.audit.examining import Examined, RunToExamine, examine
-from seamtap.analyze.audit.files import SetFiles, write_archive
+from seamtap.analyze.audit.files import SetFiles, evidence_names, write_archive
 from seamtap.analyze.audit.findings import Finding, as_row, finding, from_damage
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.facts.own_columns import Metrics

@@ -11,7 +11,6 @@ from msgspec import Meta
 
 from seamtap import __version__
 from seamtap.analyze.ablation import ablate
-from seamtap.analyze.audit.files import SetFiles
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.budgets import budgets
 from seamtap.analyze.compare import compare
@@ -25,7 +24,6 @@ from seamtap.recordings import names
 from seamtap.recordings.documents import read_document, write_document
 from seamtap.recordings.errors import NewerFormat, SeamtapError, WrongUsage
 from seamtap.recordings.plan import Plan
-from seamtap.recordings.reader import RecordingSet
 from seamtap.recordings.rows import Row
 
 CLAIMS_FORMAT = 2
@@ -196,17 +194,6 @@ def rests_on(key: str, runs: Summaries) -> list[str]:
     if _MIXED.fullmatch(key):
         return sorted(traffic | grades | (harness if key in ("cleared", "verdict") else set()))
     return sorted(grades if _GRADED.fullmatch(key) else harness if _CLAIMED.fullmatch(key) else traffic)
-
-
-def evidence_names(set_files: SetFiles) -> list[str]:
-    """The plan, the server logs, and every file in a run's folder except hidden ones such as .DS_Store."""
-    own = [f"{folder}/{name}".lstrip("/") for folder, run in set_files.runs() for name in run.sizes]
-    return sorted({*own, *set_files.server_logs(), *({names.PLAN} & set_files.sizes.keys())})
-
-
-def file_digests(recordings: RecordingSet) -> dict[str, str]:
-    set_files = SetFiles.of(recordings.root)
-    return {name: set_files.digest(name) for name in evidence_names(set_files)}
 
 
 def write_claims(root: Path, files: dict[str, str], figures: list[Figure], **more: Any) -> None:

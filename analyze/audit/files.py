@@ -17,7 +17,7 @@ from typing import IO, Self
 from seamtap.recordings import names
 from seamtap.recordings.documents import MAX_DOCUMENT_BYTES, replacing
 from seamtap.recordings.errors import SeamtapError, TooLarge
-from seamtap.recordings.reader import folder_name, open_file
+from seamtap.recordings.reader import RecordingSet, folder_name, open_file
 
 MAX_DEPTH = 16
 MAX_FILES = 2_000_000
@@ -177,6 +177,17 @@ def _members(path: Path) -> dict[str, int]:
 
 def _is_bomb(unpacked: int, archive: Path) -> bool:
     return unpacked > max(_SMALL_ARCHIVE, MAX_RATIO * archive.stat().st_size)
+
+
+def evidence_names(set_files: SetFiles) -> list[str]:
+    """The plan, the server logs, and every file in a run's folder except hidden ones such as .DS_Store."""
+    own = [f"{folder}/{name}".lstrip("/") for folder, run in set_files.runs() for name in run.sizes]
+    return sorted({*own, *set_files.server_logs(), *({names.PLAN} & set_files.sizes.keys())})
+
+
+def file_digests(recordings: RecordingSet) -> dict[str, str]:
+    set_files = SetFiles.of(recordings.root)
+    return {name: set_files.digest(name) for name in evidence_names(set_files)}
 
 
 def write_archive(set_files: SetFiles, files: list[str], path: Path) -> None:

@@ -9,8 +9,9 @@ from urllib.parse import urlencode
 from seamtap.analyze.ablation import ablate
 from seamtap.analyze.behaviour.failures import FAILURES
 from seamtap.analyze.overview import overview
+from seamtap.analyze.pairings import solved_tasks
 from seamtap.analyze.residual import residual_gaps
-from seamtap.analyze.selection import groups, label_names, outcomes, require_known, subgroups
+from seamtap.analyze.selection import groups, label_names, main_runs, outcomes, require_known, subgroups
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.jsonvalues import well_formed
@@ -34,9 +35,7 @@ class Layout:
 
     @cached_property
     def runs(self) -> list[Summary]:
-        """Residual starts and their partners are only of tasks that somebody failed, so they are kept apart."""
-        own = [run for run in self.all_runs if run.label("source") is None or run.label("start") is None]
-        return own or [run for run in self.all_runs if run.label("start") == "clean"] or list(self.all_runs)
+        return main_runs(self.all_runs) or list(self.all_runs)
 
     @cached_property
     def by(self) -> list[str]:
@@ -96,13 +95,10 @@ class Layout:
         """Within each column, over the tasks that all its rows were graded on."""
         rows = []
         for column, members in groups(self.runs, self.by[1:]):
-            graded = [(labels, outcomes(runs)) for labels, runs in subgroups(members, self.by[:1])]
-            shared = set.intersection(*(set(tasks) for _, tasks in graded))
-            solved = [{task for task in shared if tasks[task][0]} for _, tasks in graded]
-            solvers = {task: sum(task in each for each in solved) for task in shared}
-            for (labels, _), own in zip(graded, solved, strict=True) if len(graded) > 1 and len(shared) > 1 else ():
-                by_all, alone = (sum(solvers[task] == count for task in own) for count in (len(graded), 1))
+            lines = subgroups(members, self.by[:1])
+            shared, solved, solvers = solved_tasks([outcomes(runs) for _, runs in lines])
+            for (labels, _), own in zip(lines, solved, strict=True) if len(lines) > 1 and len(shared) > 1 else ():
+                by_all, alone = (sum(solvers[task] == count for task in own) for count in (len(lines), 1))
                 counts = {"solved_by_all": by_all, "shared": len(own) - by_all - alone, "solved_alone": alone}
-                missed = sum(map(bool, solvers.values())) - len(own)
-                rows.append({"labels": labels | column, **counts, "solved_only_by_others": missed})
+                rows.append({"labels": labels | column, **counts, "solved_only_by_others": len(solvers) - len(own)})
         return rows

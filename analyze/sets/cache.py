@@ -13,8 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from seamtap.analyze.sets.stamps import file_stamps
 from seamtap.recordings import names
-from seamtap.recordings.chain import SEAL, SEAL_SIZE, link
+from seamtap.recordings.chain import last_link
 from seamtap.recordings.logfile import lines_of, make_private_folder
 from seamtap.recordings.reader import evidence_files, open_file
 
@@ -31,38 +32,24 @@ class CachedSummary(NamedTuple):
 def metric_version() -> str:
     """A digest of the source that a summary depends on, so that no change to a definition can be forgotten."""
     digest = hashlib.sha256()
-    for package in (Path(__file__).parent, Path(names.__file__).parent):
+    for package in (Path(__file__).parent.parent, Path(names.__file__).parent):
         for path in sorted(package.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
-def _evidence(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return sorted((each for each in entries if each.name.endswith(".jsonl")), key=lambda each: each.name)
-
-
 def stamp_of(folder: Path) -> str:
-    found = [(each.name, each.stat()) for each in _evidence(folder)]
-    if any(time.time_ns() - status.st_ctime_ns < _SETTLED_NS for _, status in found):
-        return ""
-    return repr(
-        [(name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns) for name, status in found]
-    )
+    stamps = file_stamps(folder)
+    return "" if any(time.time_ns() - each.changed_ns < _SETTLED_NS for each in stamps) else repr(stamps)
 
 
 def digest_of_run(folder: Path) -> str | None:
     """Each file's last chain value, which reading a run also gives, as its `seals`. None if a chain does not hold."""
     seals = {}
     for path in evidence_files(folder):
-        chain = ""
         with open_file(path) as file:
-            for line in lines_of(file):
-                chain = link(chain, line[:-SEAL_SIZE])
-                if line[-SEAL_SIZE:] != SEAL % chain.encode():
-                    return None
-        seals[path.name] = chain
-    return repr(seals)
+            seals[path.name] = last_link(lines_of(file))
+    return None if None in seals.values() else repr(seals)
 
 
 class Cache:
