@@ -6,7 +6,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 NEWER_PYTHONS := python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python)
 
-.PHONY: install demo pilot test lint check-docs test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale clean
+.PHONY: install demo pilot test lint docs check-docs test-floors test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale clean
 
 # Without compiled files, each of the tests' many processes would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,8 +28,15 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.installed
+	$(BIN)/python -m seamtap.reference > docs/rows.md
+
 check-docs: .venv/.installed
 	$(BIN)/seamtap check examples/digest-smollm2 --doc README.md --doc examples/README.md
+
+# The same tests, with each dependency at the oldest version that setup.cfg allows.
+test-floors: .venv-floors/.installed .venv-mitm/.installed
+	PATH="$(CURDIR)/.venv-floors/bin:$$PATH:$(CURDIR)/.venv-mitm/bin" python -m pytest -n logical --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Needs a running vLLM or llama.cpp that nobody else is using: make test-real UPSTREAM=http://127.0.0.1:8000
 test-real: .venv/.test .venv-mini/.installed
@@ -73,6 +80,12 @@ clean:
 
 .venv/.test .venv/.lint .venv/.ray: .venv/.%: .venv/.installed
 	$(BIN)/python $(PIP) --editable '.[$*]'
+	@touch $@
+
+.venv-floors/.installed: setup.cfg
+	$(PYTHON) -m venv --clear .venv-floors
+	sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg > .venv-floors/floors.txt
+	.venv-floors/bin/python $(PIP) --constraint .venv-floors/floors.txt --editable '.[test]'
 	@touch $@
 
 # mitmproxy pins its dependencies tightly, and some pins rule out the official API clients that the tests use.

@@ -5,49 +5,137 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean
+from typing import Annotated, Any, Literal, cast
 
 from seamtap.analyze import statistics as stats
-from seamtap.analyze.compare import contrast
+from seamtap.analyze.columns import Grouped, InWords, Resolution, Ungraded
+from seamtap.analyze.compare import AgainstBaseline, Corrected, contrast, paired_scores
+from seamtap.analyze.facts.figures import total
 from seamtap.analyze.facts.own_columns import merge
-from seamtap.analyze.overview import figures, total
+from seamtap.analyze.methods import TODAY, Methods
+from seamtap.analyze.overview import figures
 from seamtap.analyze.selection import groups, label_names, require_known
 from seamtap.analyze.summary import Summary
+from seamtap.recordings.columns import Basis, Column, Unit, columns_of
 from seamtap.recordings.errors import WrongUsage
-from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted
 
 _ISOLATES = re.compile(r"(no|without|with)[_-](.+)")
-_FROM_CONTRAST = ("tasks", "difference", "interval", "test", "p_value", "detectable")
 _MAX_REPETITIONS = 300
+_SEEN_OR_SAID = Basis.TRAFFIC | Basis.HARNESS
+
+SeamVerdict = Literal["not_exercised", "helps", "hurts", "no_effect", "unclear"]
+
+
+class CellColumns(Resolution, Ungraded):
+    lower_bound: Annotated[bool, Column(Unit.FLAG, Basis.TRAFFIC, "Whether `mean_tokens` may be too low.")]
+    mean_calls: Annotated[float | None, Column(Unit.COUNT, Basis.TRAFFIC, "The mean calls of a run.")]
+    mean_tokens: Annotated[
+        float | None, Column(Unit.TOKENS, Basis.TRAFFIC, "The mean tokens of a run.", bound="lower_bound")
+    ]
+    finals_out_of_band: Annotated[
+        int | None,
+        Column(Unit.COUNT, Basis.RULES, "Digest task: runs whose final answer is absent, too short or too long."),
+    ]
+    published_out_of_band: Annotated[
+        int | None, Column(Unit.COUNT, Basis.RULES, "Digest task: such texts whose publishing was seen to succeed.")
+    ]
+    tool_errors: Annotated[int | None, Column(Unit.COUNT, Basis.RULES, "Rejected steps whose error reached the model.")]
+    stalls: Annotated[int | None, Column(Unit.COUNT, Basis.RULES, "The stalls of all its runs.")]
+    typical_path: Annotated[
+        str | None,
+        Column(
+            Unit.TEXT,
+            Basis.RULES,
+            "The commonest steps. `*2` is a repeat, `!` a failure and `?` a result that never came.",
+        ),
+    ]
+    typical_path_runs: Annotated[int | None, Column(Unit.COUNT, Basis.RULES, "The runs that took that path.")]
+    claimed_tool_errors: Annotated[
+        int | None, Column(Unit.COUNT, Basis.HARNESS, "Tool errors, by the harness's own events.")
+    ]
+    claimed_published_out_of_band: Annotated[
+        int | None, Column(Unit.COUNT, Basis.HARNESS, "Digest task: texts of a wrong length that it says it published.")
+    ]
+    claimed_ends: Annotated[
+        dict[str, int],
+        Column(Unit.COUNT, Basis.HARNESS, "The runs for each reason that it gave for ending.", is_tally=True),
+    ]
+
+
+class SeamColumns(AgainstBaseline, Corrected, InWords):
+    seam: Annotated[str | None, Column(Unit.TEXT, Basis.HARNESS, "The seam that the cell isolates.")]
+    seam_is_on: Annotated[bool | None, Column(Unit.FLAG, Basis.HARNESS, "Whether the cell has that seam on.")]
+    triggers: Annotated[
+        int | None, Column(Unit.COUNT, _SEEN_OR_SAID, "How often the seam's trigger occurred in the cell.")
+    ]
+    baseline_triggers: Annotated[
+        int | None, Column(Unit.COUNT, _SEEN_OR_SAID, "How often it occurred in the baseline.")
+    ]
+    triggers_from: Annotated[
+        Literal["observed", "claimed"] | None,
+        Column(Unit.TEXT, _SEEN_OR_SAID, "Whether the proxy saw the triggers, or the harness reported them."),
+    ]
+    token_difference: Annotated[
+        float | None, Column(Unit.TOKENS, Basis.TRAFFIC, "Its `mean_tokens` minus the baseline's.")
+    ]
+    verdict: Annotated[
+        SeamVerdict | None, Column(Unit.TEXT, _SEEN_OR_SAID | Basis.GRADES, "What having the seam does.")
+    ]
+    repetitions_needed: Annotated[
+        int | None, Column(Unit.COUNT, Basis.GRADES, "For a trend on one task, the runs a cell that would settle it.")
+    ]
+    tasks_needed: Annotated[
+        int | None, Column(Unit.COUNT, Basis.GRADES, "For a trend on several tasks, about how many would settle it.")
+    ]
+
+
+class AblationRow(Grouped, CellColumns, SeamColumns):
+    pass
+
+
+ABLATION_COLUMNS = columns_of(AblationRow)
 
 
 def ablate(
-    runs: Sequence[Summary], by: Sequence[str] = (), baseline: str = "full", margin: float | None = None, seed: int = 0
-) -> list[Row]:
+    runs: Sequence[Summary],
+    by: Sequence[str] = (),
+    baseline: str = "full",
+    margin: float | None = None,
+    seed: int = 0,
+    *,
+    methods: Methods = TODAY,
+) -> list[AblationRow]:
     """A cell named no_X isolates the seam X by switching it off, and one named with_X by switching it on."""
     require_known(["cell"] if runs else [], label_names(runs))
     if "cell" in by:
         raise WrongUsage("ablate has a row for each cell already, so cell cannot be in --by")
-    rows = []
+    sides = []
     for labels, members in groups(runs, by):
         cells = {cell["cell"]: each for cell, each in _cells(members)}
-        ordered = sorted(cells, key=lambda cell: (cell != baseline, bool(_ISOLATES.fullmatch(cell or ""))))
-        base = cells.get(baseline, [])
-        for cell in ordered:
-            row = {"labels": labels | {"cell": cell}, **_cell_figures(cells[cell])}
-            row |= _effect(cell or "", cells[cell], [] if cell in (baseline, None) else base, members, seed)
-            for name in cells[cell][0].own:
-                if name in row:
-                    raise WrongUsage(f"the metric {name} has the name of a built-in column; rename it")
-                row[name] = merge([run.own[name] for run in cells[cell]])
-            rows.append(row)
-    family = [row for row in rows if row["seam"] and row["p_value"] is not None]
-    for row, corrected in zip(family, stats.holm([row["p_value"] for row in family]), strict=True):
-        row["p_holm"] = corrected
-    for row in rows:
+        for cell in sorted(cells, key=lambda cell: (cell != baseline, bool(_ISOLATES.fullmatch(cell or "")))):
+            base = [] if cell in (baseline, None) else cells.get(baseline, [])
+            sides.append((labels | {"cell": cell}, cells[cell], base, members))
+    pairs = [paired_scores(ours, base) if _ISOLATES.fullmatch(at["cell"] or "") else [] for at, ours, base, _ in sides]
+    family = sum(map(bool, pairs))
+    rows: list[AblationRow] = []
+    for labels, ours, base, group in sides:
+        effect = _effect(labels["cell"] or "", ours, base, group, seed, family, methods)
+        rows.append({"labels": labels, **_cell_figures(ours), **effect})
+        _add_own_columns(cast(dict[str, Any], rows[-1]), ours)
+    corrected = iter(stats.holm([row["p_value"] for row in rows if row["seam"] and row["p_value"] is not None]))
+    for row, scores in zip(rows, pairs, strict=True):
         if row["seam"]:
-            _judge(row, margin, len(family))
+            row["p_holm"] = next(corrected) if scores else None
+            row["verdict"], row["reading"] = _judged(row, scores, margin, family)
     return rows
+
+
+def _add_own_columns(row: dict[str, Any], runs: list[Summary]) -> None:
+    for name in runs[0].own:
+        if name in row:
+            raise WrongUsage(f"the metric {name} has the name of a built-in column; rename it")
+        row[name] = merge([run.own[name] for run in runs])
 
 
 def _cells(runs: list[Summary]) -> list[tuple[dict[str, str | None], list[Summary]]]:
@@ -59,16 +147,21 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _cell_figures(runs: list[Summary]) -> Row:
+def _cell_figures(runs: list[Summary]) -> CellColumns:
     overall = figures(runs)
     (path, runs_on_path), *_ = Counter(run.seams.path for run in runs).most_common(1)
     return {
-        **{key: overall[key] for key in ("runs", "ungraded", "resolved", "rate", "rate_interval", "lower_bound")},
+        "runs": overall["runs"],
+        "ungraded": overall["ungraded"],
+        "resolved": overall["resolved"],
+        "rate": overall["rate"],
+        "rate_interval": overall["rate_interval"],
+        "lower_bound": overall["lower_bound"],
         "mean_calls": _mean(run.row["calls"] for run in runs),
         "mean_tokens": _mean(run.tokens for run in runs),
         "finals_out_of_band": total(run.seams.final_out_of_band for run in runs),
         "published_out_of_band": total(run.seams.published_out_of_band for run in runs),
-        "tool_errors": total(run.row["rejected_steps"] for run in runs),
+        "tool_errors": overall["rejected_steps"],
         "stalls": total(len(run.row["stalls"]) for run in runs if run.row["steps"] is not None),
         "typical_path": path or None,
         "typical_path_runs": runs_on_path if path else None,
@@ -89,62 +182,70 @@ def _triggers(runs: list[Summary], seam: str | None, is_observed: bool) -> int |
     return sum(count for name, count in counts if seam is None or name.lower() == seam.lower())
 
 
-def _effect(cell: str, runs: list[Summary], base: list[Summary], group: list[Summary], seed: int) -> Row:
+def _effect(
+    cell: str, runs: list[Summary], base: list[Summary], group: list[Summary], seed: int, family: int, methods: Methods
+) -> SeamColumns:
     isolated = _ISOLATES.fullmatch(cell) if base else None
     seam = isolated[2] if isolated else None
     is_observed = any(seam in run.seams.observed_triggers if seam else run.seams.observed_triggers for run in group)
     # A harness that reports no event at all says nothing of its triggers, which is not to say that there were none.
-    source = "observed" if is_observed else "claimed" if any(run.seams.claimed_triggers for run in group) else None
-    compared = contrast(runs, base, seed) if base else {}
+    has_source = is_observed or any(run.seams.claimed_triggers for run in group)
+    compared = contrast(runs, base, seed, family if seam else 1, methods)
     ours, theirs = _mean(run.tokens for run in runs), _mean(run.tokens for run in base)
     return {
         "seam": seam,
-        "seam_is_on": isolated and isolated[1] == "with",
-        "triggers": source and _triggers(runs, seam, is_observed),
-        "baseline_triggers": _triggers(base, seam, is_observed) if source and seam else None,
-        "triggers_from": source,
-        **{key: compared.get(key) for key in _FROM_CONTRAST},
-        "baseline_rate": compared.get("baseline_rate"),
+        "seam_is_on": isolated[1] == "with" if isolated else None,
+        "triggers": _triggers(runs, seam, is_observed) if has_source else None,
+        "baseline_triggers": _triggers(base, seam, is_observed) if has_source and seam else None,
+        "triggers_from": "observed" if is_observed else "claimed" if has_source else None,
+        "tasks": compared["tasks"] if base else None,
+        "difference": compared["difference"],
+        "interval": compared["interval"],
+        "test": compared["test"],
+        "p_value": compared["p_value"],
+        "detectable": compared["detectable"],
+        "baseline_rate": compared["baseline_rate"],
         "token_difference": None if ours is None or theirs is None else ours - theirs,
-        **dict.fromkeys(("p_holm", "verdict", "repetitions_needed", "tasks_needed", "reading")),
+        "p_holm": None,
+        "verdict": None,
+        "repetitions_needed": None,
+        "tasks_needed": None,
+        "reading": None,
     }
 
 
-def _judge(row: Row, margin: float | None, family: int) -> None:
+def _judged(row: AblationRow, pairs: stats.PairedScores, margin: float | None, family: int) -> tuple[SeamVerdict, str]:
     is_shown = row["p_holm"] is not None and row["p_holm"] < stats.ALPHA
     gain = (row["difference"] or 0) * (1 if row["seam_is_on"] else -1)  # what having the seam adds
     way = f"{abs(gain) * 100:.0f} points {'higher' if gain > 0 else 'lower'}"
     if row["triggers_from"] and not (row["triggers"] or row["baseline_triggers"]):
-        verdict, reading = "not_exercised", "It never had a turn, so these runs say nothing about it."
-        reading += " Yet the cells differ, so look for another cause, or an unreported trigger." if is_shown else ""
-    elif row["p_value"] is None:
-        verdict, reading = "unclear", "No task is graded in both cells."
-    elif is_shown:
-        verdict, reading = "helps" if gain > 0 else "hurts", f"With it, the rate is {way}."
-    elif margin is not None and all(abs(end) < margin for end in row["interval"]):
-        verdict, reading = "no_effect", f"Any effect on the rate is within {margin * 100:g} points."
-    elif gain:
-        verdict = "unclear"
+        doubt = " Yet the cells differ, so look for another cause, or an unreported trigger." * is_shown
+        return "not_exercised", f"It never had a turn, so these runs say nothing about it.{doubt}"
+    if row["p_value"] is None or row["interval"] is None:
+        return "unclear", "No task is graded in both cells."
+    if is_shown:
+        return "helps" if gain > 0 else "hurts", f"With it, the rate is {way}."
+    if margin is not None and all(abs(end) < margin for end in row["interval"]):
+        return "no_effect", f"Any effect on the rate is within {margin * 100:g} points."
+    if gain:
         opening = "A trend" if row["p_value"] < 0.5 else "Too few runs to tell"
-        reading = f"{opening}: with it, the rate is {way} (p = {row['p_value']:.2g} before correction). "
-        reading += _to_settle(row, family)
-    else:
-        verdict, reading = "unclear", "The rates are equal, which does not show that it has no effect."
-        reading += " Give --margin to test that." if margin is None else " The interval is wider than the margin."
-    row |= {"verdict": verdict, "reading": reading}
+        trend = f"{opening}: with it, the rate is {way} (p = {row['p_value']:.2g} before correction)."
+        return "unclear", f"{trend} {_to_settle(row, pairs, stats.ALPHA / family)}"
+    advice = "Give --margin to test that." if margin is None else "The interval is wider than the margin."
+    return "unclear", f"The rates are equal, which does not show that it has no effect. {advice}"
 
 
-def _to_settle(row: Row, family: int) -> str:
+def _to_settle(row: AblationRow, pairs: stats.PairedScores, level: float) -> str:
     """How much evidence would pass the correction, if the rates stayed as they are."""
-    level = stats.ALPHA / family
-    if row["test"] != "fisher":
-        errors = row["detectable"] / stats.DETECTABLE * NormalDist().inv_cdf(1 - level / 2) / abs(row["difference"])
-        least = max(row["tasks"] + 1, math.ceil(math.log2(2 / level)))  # each differing task at most halves p
-        row["tasks_needed"] = max(least, math.ceil(row["tasks"] * errors**2))
-        return f"About {counted(row['tasks_needed'], 'task')} would settle it, at these rates."
-    base = row["baseline_rate"]
+    base, difference = row["baseline_rate"] or 0, row["difference"] or 0
+    if len(pairs) > 1:
+        error = stats.smallest_detectable(list(map(float, stats.task_differences(pairs)))) / stats.DETECTABLE
+        errors = error * NormalDist().inv_cdf(1 - level / 2) / abs(difference)
+        least = max(len(pairs) + 1, math.ceil(math.log2(2 / level)))  # each differing task at most halves p
+        row["tasks_needed"] = needed = max(least, math.ceil(len(pairs) * errors**2))
+        return f"About {counted(needed, 'task')} would settle it, at these rates."
     for runs in range(row["runs"] - row["ungraded"] + 1, _MAX_REPETITIONS + 1):
-        if stats.fisher_p((round((base + row["difference"]) * runs), runs), (round(base * runs), runs)) < level:
+        if stats.fisher_p((round((base + difference) * runs), runs), (round(base * runs), runs)) < level:
             row["repetitions_needed"] = runs
             return f"{counted(runs, 'repetition')} would settle it, at these rates."
     return f"Even {_MAX_REPETITIONS} repetitions would not settle it, at these rates."

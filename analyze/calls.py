@@ -1,53 +1,90 @@
 """The rows of `seamtap calls` and `seamtap steps`."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, TypedDict, TypeVar
 
-from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.behaviour.shell import Kind
+from seamtap.analyze.behaviour.stalls import StallKind, Thresholds
+from seamtap.analyze.behaviour.threads import Role
 from seamtap.analyze.behaviour.trace import trace
-from seamtap.analyze.selection import equals, require_known
+from seamtap.analyze.selection import conditions_of, require_keys
+from seamtap.recordings.columns import AnyRow, Basis, Column, Columns, Unit, columns_of
 from seamtap.recordings.jsonvalues import well_formed
 from seamtap.recordings.reader import Run
-from seamtap.recordings.rows import Row, request_columns, response_columns
+from seamtap.recordings.rows import OfRun, RequestColumns, ResponseColumns, request_columns, response_columns
 
 _MAX_TEXT = 2000
+_Row = TypeVar("_Row", bound=AnyRow)
 
 
-def _filtered(rows_by_run: Iterable[tuple[Run, list[Row]]], where: Mapping[str, str]) -> Iterator[Row]:
-    known: set[str] = set()
+class InThread(TypedDict):
+    thread: Annotated[
+        int | None, Column(Unit.COUNT, Basis.RULES, "The conversation that it belongs to, numbered from 1.")
+    ]
+    role: Annotated[Role | None, Column(Unit.TEXT, Basis.RULES, "The part that it plays in the run.")]
+
+
+class CallRow(RequestColumns, ResponseColumns, InThread):
+    pass
+
+
+class StepRow(OfRun, InThread):
+    step: Annotated[int, Column(Unit.COUNT, Basis.NAME, "The step's number in its run, from 1.")]
+    call: Annotated[int, Column(Unit.COUNT, Basis.RULES, "The call whose reply asked for it.")]
+    kind: Annotated[Kind, Column(Unit.TEXT, Basis.RULES, "What it does.")]
+    tool: Annotated[str, Column(Unit.TEXT, Basis.RULES, "The tool's name, or `message` for a plain reply.")]
+    action: Annotated[str, Column(Unit.TEXT, Basis.RULES, "The command or the arguments, cut at 2,000 characters.")]
+    files: Annotated[list[str], Column(Unit.TEXT, Basis.RULES, "The paths that the action names.")]
+    result: Annotated[str | None, Column(Unit.TEXT, Basis.RULES, "What came back, cut at 2,000 characters.")]
+    failed: Annotated[
+        bool | None,
+        Column(Unit.FLAG, Basis.RULES, "Whether it exited with an error or was rejected; null without a result."),
+    ]
+    rejected: Annotated[bool, Column(Unit.FLAG, Basis.RULES, "Whether it was not run at all. A failing test was run.")]
+    polling: Annotated[bool, Column(Unit.FLAG, Basis.RULES, "Whether it waits for something.")]
+    stall: Annotated[StallKind | None, Column(Unit.TEXT, Basis.RULES, "The kind of stall that it is part of.")]
+
+
+CALL_COLUMNS, STEP_COLUMNS = columns_of(CallRow), columns_of(StepRow)
+
+
+def _filtered(
+    rows_by_run: Iterable[tuple[Run, list[_Row]]], where: Mapping[str, str], columns: Columns
+) -> Iterator[_Row]:
+    conditions, labels = conditions_of(where), set[str]()
+    has_rows = False
     for run, rows in rows_by_run:
-        labels = run.labels
-        known.update(labels, *rows[:1])
-        yield from (
-            row for row in rows if all(equals(labels.get(key, row.get(key)), wanted) for key, wanted in where.items())
-        )
-    if "run" in known:
-        require_known(where, known, "label or column")
+        own, has_rows = run.labels, has_rows or bool(rows)
+        labels.update(own)
+        yield from (row for row in rows if all(each.is_met(row, own, columns) for each in conditions))
+    if has_rows:
+        require_keys(conditions, labels, columns)
 
 
-def call_rows(runs: Iterable[Run], where: Mapping[str, str] | None = None) -> Iterator[Row]:
+def call_rows(runs: Iterable[Run], where: Mapping[str, str] | None = None) -> Iterator[CallRow]:
     """A row for each call, of any kind. `where` names labels of its run or keys of the row."""
 
-    def rows_of(run: Run) -> list[Row]:
+    def rows_of(run: Run) -> list[CallRow]:
         behaviour = trace(run)
         return [
-            request_columns(run.name, call.request)
-            | response_columns(call.response)
-            | {
-                "thread": (turn := behaviour.turns.get(call.number)) and turn.thread.number,
+            {
+                **request_columns(run.name, call.request),
+                **response_columns(call.response),
+                "thread": turn.thread.number if (turn := behaviour.turns.get(call.number)) else None,
                 "role": behaviour.role_of(call.number),
             }
             for call in run.calls
         ]
 
-    return _filtered(((run, rows_of(run)) for run in runs), where or {})
+    return _filtered(((run, rows_of(run)) for run in runs), where or {}, CALL_COLUMNS)
 
 
 def step_rows(
     runs: Iterable[Run], where: Mapping[str, str] | None = None, thresholds: Thresholds | None = None
-) -> Iterator[Row]:
+) -> Iterator[StepRow]:
     """A row for each step. Long actions and results are cut; `seamtap show` has them whole."""
 
-    def rows_of(run: Run) -> list[Row]:
+    def rows_of(run: Run) -> list[StepRow]:
         behaviour = trace(run, thresholds)
         stalled = {step: stall.kind for stall in behaviour.stalls for step in stall.steps}
         return [
@@ -70,4 +107,4 @@ def step_rows(
             for number, step in enumerate(behaviour.steps, 1)
         ]
 
-    return _filtered(((run, rows_of(run)) for run in runs), where or {})
+    return _filtered(((run, rows_of(run)) for run in runs), where or {}, STEP_COLUMNS)

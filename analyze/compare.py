@@ -1,21 +1,77 @@
 """The rows of `seamtap compare`: each level of a factor against a baseline, paired by task."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from fractions import Fraction
+from typing import Annotated, TypedDict
 
 from seamtap.analyze import statistics as stats
+from seamtap.analyze.columns import Grouped, InWords, Tested, Ungraded
+from seamtap.analyze.methods import TODAY, Methods
 from seamtap.analyze.selection import groups, label_names, natural, outcomes, require_known
 from seamtap.analyze.summary import Summary
+from seamtap.recordings.columns import Basis, Column, Unit, columns_of
 from seamtap.recordings.errors import WrongUsage
-from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted
 
-_UNTESTED: Row = dict.fromkeys(("baseline_rate", "rate", "difference", "interval", "test", "p_value", "detectable"))
+
+class AgainstBaseline(Tested):
+    tasks: Annotated[
+        int | None, Column(Unit.COUNT, Basis.GRADES, "Tasks that are graded on both sides. Only they are compared.")
+    ]
+    baseline_rate: Annotated[float | None, Column(Unit.SHARE, Basis.GRADES, "The baseline's rate on those tasks.")]
+    difference: Annotated[
+        float | None, Column(Unit.SHARE, Basis.GRADES, "This side's rate on them, minus the baseline's.")
+    ]
+    test: Annotated[stats.SignificanceTest | None, Column(Unit.TEXT, Basis.GRADES, "The test that gave `p_value`.")]
+    detectable: Annotated[
+        float | None,
+        Column(
+            Unit.SHARE, Basis.GRADES, "The difference that would be found four times in five, or null if none would."
+        ),
+    ]
 
 
-def compare(runs: Sequence[Summary], factor: str, baseline: str, by: Sequence[str] = (), seed: int = 0) -> list[Row]:
+class Corrected(TypedDict):
+    p_holm: Annotated[
+        float | None, Column(Unit.P_VALUE, Basis.GRADES, "`p_value`, corrected for all the comparisons in the table.")
+    ]
+
+
+class Contrast(AgainstBaseline, Ungraded):
+    unpaired_tasks: Annotated[
+        int, Column(Unit.COUNT, Basis.GRADES, "Tasks that are left out, for lack of a grade on one side.")
+    ]
+    baseline_resolved: Annotated[
+        int, Column(Unit.COUNT, Basis.GRADES, "The baseline's resolved runs on the compared tasks.")
+    ]
+    resolved: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "This side's resolved runs on the compared tasks.")]
+    rate: Annotated[float | None, Column(Unit.SHARE, Basis.GRADES, "This side's rate on the compared tasks.")]
+    gained: Annotated[
+        int, Column(Unit.COUNT, Basis.GRADES, "Tasks that it resolves more often than the baseline does.")
+    ]
+    lost: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Tasks that it resolves less often.")]
+
+
+class OfLevel(Grouped):
+    level: Annotated[str, Column(Unit.TEXT, Basis.NAME, "The value of the factor that is compared with the baseline.")]
+
+
+class CompareRow(OfLevel, Contrast, Corrected, InWords):
+    pass
+
+
+COMPARE_COLUMNS = columns_of(CompareRow)
+
+
+def compare(
+    runs: Sequence[Summary],
+    factor: str,
+    baseline: str,
+    by: Sequence[str] = (),
+    seed: int = 0,
+    *,
+    methods: Methods = TODAY,
+) -> list[CompareRow]:
     """All the rows are one family for Holm's correction."""
     require_known([factor], label_names(runs))
     levels = sorted({level for run in runs if (level := run.label(factor)) is not None}, key=natural)
@@ -23,16 +79,25 @@ def compare(runs: Sequence[Summary], factor: str, baseline: str, by: Sequence[st
         raise WrongUsage(f"--baseline must be one of at least two values of {factor}; there are: {', '.join(levels)}")
     if factor in by:
         raise WrongUsage(f"{factor} is the factor, so it cannot also be in --by")
-    rows = []
+    sides = []
     for labels, members in groups(runs, by):
         arms: dict[str | None, list[Summary]] = defaultdict(list)
         for run in members:
             arms[run.label(factor)].append(run)
         for level in (level for level in levels if level != baseline):
             if level in arms or arms.keys() - {None} == {baseline}:
-                rows.append(
-                    {"labels": labels, "level": level, **contrast(arms.get(level, []), arms.get(baseline, []), seed)}
-                )
+                sides.append((labels, level, arms.get(level, []), arms.get(baseline, [])))
+    family = sum(bool(paired_scores(ours, theirs)) for _, _, ours, theirs in sides)
+    rows: list[CompareRow] = [
+        {
+            "labels": labels,
+            "level": level,
+            **contrast(ours, theirs, seed, family, methods),
+            "p_holm": None,
+            "reading": None,
+        }
+        for labels, level, ours, theirs in sides
+    ]
     corrected = iter(stats.holm([row["p_value"] for row in rows if row["p_value"] is not None]))
     for row in rows:
         row["p_holm"] = None if row["p_value"] is None else next(corrected)
@@ -45,63 +110,61 @@ def _pooled(runs: Sequence[Summary]) -> dict[str, stats.TaskScore]:
     return {"": (sum(graded), len(graded))} if graded else {}
 
 
-def contrast(level: Sequence[Summary], baseline: Sequence[Summary], seed: int = 0) -> Row:
-    """Only tasks that are graded on both sides are compared. Without `task` labels, all runs are one task."""
+def _scores(level: Sequence[Summary], baseline: Sequence[Summary]) -> list[dict[str, stats.TaskScore]]:
+    """Without `task` labels, all runs are one task."""
     has_tasks = any(run.label("task") is not None for run in (*level, *baseline))
-    ours, theirs = map(outcomes if has_tasks else _pooled, (level, baseline))
-    pairs = [(ours[task], theirs[task]) for task in ours if task in theirs]
-    exact = [Fraction(*one) - Fraction(*other) for one, other in pairs]
-    every_task = {run.label("task") for run in (*level, *baseline)} - {None}
-    row = {
+    return [outcomes(side) if has_tasks else _pooled(side) for side in (level, baseline)]
+
+
+def paired_scores(level: Sequence[Summary], baseline: Sequence[Summary]) -> stats.PairedScores:
+    """Only tasks that are graded on both sides are compared."""
+    ours, theirs = _scores(level, baseline)
+    return [(ours[task], theirs[task]) for task in ours if task in theirs]
+
+
+def contrast(
+    level: Sequence[Summary], baseline: Sequence[Summary], seed: int = 0, family: int = 1, methods: Methods = TODAY
+) -> Contrast:
+    """`family` is the number of comparisons that its verdict will be corrected for."""
+    pairs = paired_scores(level, baseline)
+    found, each_task = stats.difference(pairs, seed) if pairs else None, stats.task_differences(pairs)
+    every_task = ({run.label("task") for run in (*level, *baseline)} - {None}).union(*_scores(level, baseline))
+    return {
         "tasks": len(pairs),
-        "unpaired_tasks": len(every_task | ours.keys() | theirs.keys()) - len(pairs),
+        "unpaired_tasks": len(every_task) - len(pairs),
         "ungraded": sum(run.resolved is None for run in (*level, *baseline)),
         "baseline_resolved": sum(other[0] for _, other in pairs),
         "resolved": sum(one[0] for one, _ in pairs),
-        "gained": sum(each > 0 for each in exact),
-        "lost": sum(each < 0 for each in exact),
-        **_UNTESTED,
-    }
-    if not pairs:
-        return row
-    row |= {
-        "baseline_rate": stats.mean_rate([other for _, other in pairs]),
-        "rate": stats.mean_rate([one for one, _ in pairs]),
-        "difference": float(sum(exact) / len(exact)),
-    }
-    if len(pairs) == 1:
-        ((one, other),) = pairs
-        pooled = (one[0] + other[0] + 1) / (one[1] + other[1] + 2)
-        return row | {
-            "interval": stats.unpaired_interval(one, other),
-            "test": "fisher",
-            "p_value": stats.fisher_p(one, other),
-            "detectable": stats.DETECTABLE * math.sqrt(pooled * (1 - pooled) * (1 / one[1] + 1 / other[1])),
-        }
-    differences = [float(each) for each in exact]
-    return row | {
-        "interval": stats.paired_interval(differences)[0],
-        "test": "mcnemar" if all(one[1] == other[1] == 1 for one, other in pairs) else "sign_flip",
-        "p_value": stats.sign_flip_p(exact, seed),
-        "detectable": stats.smallest_detectable(differences),
+        "gained": sum(each > 0 for each in each_task),
+        "lost": sum(each < 0 for each in each_task),
+        "baseline_rate": stats.mean_rate([other for _, other in pairs]) if found else None,
+        "rate": stats.mean_rate([one for one, _ in pairs]) if found else None,
+        "difference": found.estimate if found else None,
+        "interval": methods.difference_interval(found) if found else None,
+        "test": found.test if found else None,
+        "p_value": found.p_value if found else None,
+        "detectable": methods.detectable(pairs, stats.ALPHA / family, seed) if found else None,
     }
 
 
-def _reading(row: Row) -> str:
-    if not row["tasks"]:
+def _reading(row: CompareRow) -> str:
+    p_value, p_holm, difference, detectable = row["p_value"], row["p_holm"], row["difference"], row["detectable"]
+    if p_value is None or p_holm is None or difference is None:
         return "No task is graded on both sides, so there is nothing to compare."
     scope = ", on this one task" if row["tasks"] == 1 else ""
-    if row["p_holm"] < stats.ALPHA:
-        direction = "Better" if row["difference"] > 0 else "Worse"
-        return f"{direction} than the baseline by {abs(row['difference']) * 100:.1f} points{scope}."
-    reach = f"a difference under {row['detectable'] * 100:.1f} points would probably be missed"
-    reach = reach if row["detectable"] < 1 else "even the largest difference could be missed"
+    if p_holm < stats.ALPHA:
+        return (
+            f"{'Better' if difference > 0 else 'Worse'} than the baseline by {abs(difference) * 100:.1f} points{scope}."
+        )
+    reach = "even the largest difference could be missed"
+    if detectable is not None:
+        reach = f"a difference under {detectable * 100:.1f} points could well be missed"
     differing = row["gained"] + row["lost"]
-    if row["test"] == "fisher" and row["detectable"] > 0.5:
+    if p_value < stats.ALPHA:
+        return f"Not shown once the number of comparisons is allowed for; {reach}."
+    if row["test"] == "fisher" and (detectable or 1) > 0.5:
         return f"Too few runs to tell: {reach}."
     if row["test"] != "fisher" and differing < stats.MIN_DIFFERING_TASKS:
         needed = f"significance needs {stats.MIN_DIFFERING_TASKS}"
         return f"Too few runs to tell: the outcome differs on {counted(differing, 'task')}, and {needed}; {reach}."
-    if row["p_value"] < stats.ALPHA:
-        return f"Not shown once the number of comparisons is allowed for; {reach}."
     return f"No difference shown{scope}, which does not show that there is none: {reach}."

@@ -2,22 +2,82 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from statistics import median
+from typing import Annotated, TypedDict
 
 from seamtap.analyze import statistics as stats
 from seamtap.analyze.behaviour.failures import FAILURES
+from seamtap.analyze.columns import (
+    SPEND_AND_GRADES,
+    Efficiency,
+    GradedTasks,
+    Grouped,
+    Resolution,
+    StalledRuns,
+    Ungraded,
+    UngradedTokens,
+)
+from seamtap.analyze.facts.figures import RunFigures, merged, total
+from seamtap.analyze.methods import TODAY, Methods
 from seamtap.analyze.selection import by_task, groups, label_names, outcomes, require_known
 from seamtap.analyze.summary import Summary
-from seamtap.recordings.rows import Row
-from seamtap.recordings.tally import add_known
+from seamtap.recordings.columns import Basis, Column, Unit, columns_of
+from seamtap.recordings.rows import Totals
 
-_SUMMED = ("calls", "prompt_tokens", "completion_tokens", "cached_tokens", "tokens", "unmetered_calls", "refused_calls")
 _MAX_K = 100
 
 
-def total(counts: Iterable[int | None]) -> int | None:
-    return reduce(add_known, counts, None)
+class CellFigures(Resolution, Ungraded, GradedTasks, Efficiency, UngradedTokens):
+    """Those that a cell of `pairings` has too."""
+
+    tokens_per_resolved_interval: Annotated[
+        list[float | None] | None,
+        Column(
+            Unit.TOKENS,
+            SPEND_AND_GRADES,
+            "The 95% interval of the tokens per resolved run. It may have no upper end.",
+            is_interval=True,
+        ),
+    ]
+    median_calls: Annotated[float | None, Column(Unit.COUNT, Basis.TRAFFIC, "The median of the runs' calls.")]
+    failures: Annotated[
+        dict[str, int],
+        Column(Unit.COUNT, Basis.RULES | Basis.GRADES, "The runs with each type of failure.", is_tally=True),
+    ]
+
+
+class GroupFigures(CellFigures, Totals, StalledRuns, RunFigures):
+    pass_at_k: Annotated[
+        dict[str, float], Column(Unit.SHARE, Basis.GRADES, "For each k, the chance that one of k runs resolves a task.")
+    ]
+    pass_hat_k: Annotated[dict[str, float], Column(Unit.SHARE, Basis.GRADES, "For each k, the chance that all k do.")]
+    median_latency_ms: Annotated[
+        float | None,
+        Column(Unit.MILLISECONDS, Basis.TRAFFIC, "The median latency of complete calls with a status below 400."),
+    ]
+    median_ttft_ms: Annotated[
+        float | None,
+        Column(Unit.MILLISECONDS, Basis.TRAFFIC, "The median time to the first token, over the same calls."),
+    ]
+    evidence: Annotated[list[str], Column(Unit.TEXT, Basis.TRAFFIC, "How the runs' calls are known.")]
+
+
+class MissingTasks(TypedDict):
+    missing_tasks: Annotated[
+        int,
+        Column(
+            Unit.COUNT,
+            Basis.HARNESS,
+            "Tasks that other rows have runs of and this one lacks, which spoils a comparison.",
+        ),
+    ]
+
+
+class OverviewRow(Grouped, GroupFigures, MissingTasks):
+    pass
+
+
+OVERVIEW_COLUMNS = columns_of(OverviewRow)
 
 
 def median_of(values: Iterable[float | None]) -> float | None:
@@ -25,45 +85,56 @@ def median_of(values: Iterable[float | None]) -> float | None:
     return round(median(known), 2) if known else None
 
 
-def overview(runs: Sequence[Summary], by: Sequence[str] = (), cluster: str | None = None) -> list[Row]:
+def overview(
+    runs: Sequence[Summary], by: Sequence[str] = (), cluster: str | None = None, *, methods: Methods = TODAY
+) -> list[OverviewRow]:
     """With `cluster`, the rate's interval allows for tasks that share that label being alike."""
     require_known([cluster] if cluster and runs else [], label_names(runs))
     every_task = set() if {"task", "run"} & set(by) else {run.label("task") for run in runs} - {None}
     return [
         {
             "labels": labels,
-            **figures(members, cluster),
+            **figures(members, cluster, methods),
             "missing_tasks": len(every_task - {run.label("task") for run in members}),
         }
         for labels, members in groups(runs, by)
     ]
 
 
-def figures(runs: Sequence[Summary], cluster: str | None = None) -> Row:
-    graded = outcomes(runs)
-    tasks = list(graded.values())
-    resolved, tokens = sum(count for count, _ in tasks), total(run.tokens for run in runs)
+def figures(runs: Sequence[Summary], cluster: str | None = None, methods: Methods = TODAY) -> GroupFigures:
+    graded, rows, charged = outcomes(runs), [run.row for run in runs], methods.charged(runs)
+    tasks, ungraded = list(graded.values()), [run for run in runs if run.resolved is None]
+    resolved, spent = sum(count for count, _ in tasks), total(run.tokens for run in charged)
     repetitions = range(1, min([_MAX_K, *(count for _, count in tasks)]) + 1) if tasks else range(0)
-    failures = Counter(run.row["failure"] for run in runs)
+    failures = Counter(row["failure"] for row in rows)
     return {
         "runs": len(runs),
-        "ungraded": sum(run.resolved is None for run in runs),
+        "ungraded": len(ungraded),
         "tasks": len(tasks),
         "resolved": resolved,
         "rate": stats.mean_rate(tasks) if tasks else None,
-        "rate_interval": stats.rate_interval(_clusters(runs, graded, cluster)) if tasks else None,
+        "rate_interval": methods.rate_interval(_clusters(runs, graded, cluster)) if tasks else None,
         "pass_at_k": {str(k): stats.pass_at_k(tasks, k) for k in repetitions},
         "pass_hat_k": {str(k): stats.pass_hat_k(tasks, k) for k in repetitions},
-        **{key: total(run.row[key] for run in runs) for key in _SUMMED},
-        "lower_bound": any(run.row["lower_bound"] for run in runs),
-        "tokens_per_resolved": tokens / resolved if resolved and tokens is not None else None,
-        "tokens_per_resolved_interval": None if tokens is None else _cost_interval(runs),
-        "median_calls": median_of(run.row["calls"] for run in runs),
+        "calls": total(row["calls"] for row in rows),
+        "prompt_tokens": total(row["prompt_tokens"] for row in rows),
+        "completion_tokens": total(row["completion_tokens"] for row in rows),
+        "cached_tokens": total(row["cached_tokens"] for row in rows),
+        "tokens": total(row["tokens"] for row in rows),
+        "unmetered_calls": total(row["unmetered_calls"] for row in rows),
+        "refused_calls": total(row["refused_calls"] for row in rows),
+        "lower_bound": any(row["lower_bound"] for row in rows),
+        "tokens_per_resolved": spent / resolved if resolved and spent is not None else None,
+        "tokens_per_resolved_interval": None if spent is None else _cost_interval(charged),
+        "median_calls": median_of(row["calls"] for row in rows),
         "median_latency_ms": median_of(value for run in runs for value in run.latencies_ms),
         "median_ttft_ms": median_of(value for run in runs for value in run.ttfts_ms),
-        "stalled_runs": total(bool(run.row["stalls"]) for run in runs if run.row["steps"] is not None),
+        "stalled_runs": total(bool(row["stalls"]) for row in rows if row["steps"] is not None),
         "failures": {name: failures[name] for name in FAILURES if failures[name]},
-        "evidence": sorted({run.row["evidence"] for run in runs}),
+        "evidence": sorted({row["evidence"] for row in rows}),
+        "ungraded_tokens": total(run.tokens for run in ungraded) if ungraded else 0,
+        "graded_lower_bound": any(run.row["lower_bound"] for run in charged),
+        **merged(rows),
     }
 
 

@@ -2,30 +2,73 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from fractions import Fraction
 from statistics import fmean
+from typing import Annotated, TypedDict
 
 from seamtap.analyze import statistics as stats
+from seamtap.analyze.columns import Grouped, Tested
+from seamtap.analyze.methods import TODAY, Methods
 from seamtap.analyze.selection import groups
 from seamtap.analyze.summary import Summary
+from seamtap.recordings.columns import Basis, Column, Unit, columns_of
 from seamtap.recordings.plan import Plan, Source
-from seamtap.recordings.rows import Row
 
 Pair = tuple[Summary, Summary]  # a residual start, and its clean one
 _MATCHED_ON = ("harness", "model", "task", "source", "repetition")
 
 
+class Gap(Tested):
+    tasks: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Tasks that have a pair.")]
+    residual_rate: Annotated[float | None, Column(Unit.SHARE, Basis.GRADES, "The rate on an inherited, failed tree.")]
+    clean_rate: Annotated[float | None, Column(Unit.SHARE, Basis.GRADES, "The rate of the matched clean starts.")]
+    gap: Annotated[float | None, Column(Unit.SHARE, Basis.GRADES, "The residual rate minus the clean one.")]
+
+
+class Acceptance(TypedDict):
+    same_failures: Annotated[
+        int | None,
+        Column(Unit.COUNT, Basis.GRADES, "Residual starts that fail exactly the tests that their source failed."),
+    ]
+    same_failure_share: Annotated[
+        float | None,
+        Column(Unit.SHARE, Basis.GRADES, "Their share of the pairs whose source's failing tests are known."),
+    ]
+    clean_passes: Annotated[int | None, Column(Unit.COUNT, Basis.GRADES, "Those of them whose clean start resolved.")]
+    untouched_files: Annotated[
+        dict[str, int],
+        Column(Unit.COUNT, Basis.HARNESS, "For each needed file, how many of them never edited it.", is_tally=True),
+    ]
+
+
+class ResidualRow(Grouped, Gap, Acceptance):
+    pairs: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Residual starts with their clean start, both graded.")]
+    unpaired: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Runs that lack a graded partner.")]
+
+
+GAP_COLUMNS = columns_of(ResidualRow)
+
+
 def residual_gaps(
-    runs: Sequence[Summary], plan: Plan | None = None, by: Sequence[str] = ("harness", "model"), seed: int = 0
-) -> list[Row]:
+    runs: Sequence[Summary],
+    plan: Plan | None = None,
+    by: Sequence[str] = ("harness", "model"),
+    seed: int = 0,
+    *,
+    methods: Methods = TODAY,
+) -> list[ResidualRow]:
     sources = {source.run: source for source in plan.sources} if plan else {}
     matched = [run for run in runs if run.label("source") is not None and run.label("start") in ("residual", "clean")]
-    rows = []
-    for labels, members in groups(matched, by):
-        pairs = _pairs(members)
-        counts = {"labels": labels, "pairs": len(pairs), "unpaired": len(members) - 2 * len(pairs)}
-        rows.append(counts | _gap(pairs, seed) | _acceptance(pairs, sources))
-    return rows
+    paired = [(labels, members, _pairs(members)) for labels, members in groups(matched, by)]
+    return [
+        {
+            "labels": labels,
+            "pairs": len(pairs),
+            "unpaired": len(members) - 2 * len(pairs),
+            **_gap(pairs, seed, methods),
+            **_acceptance(pairs, sources),
+        }
+        for labels, members, pairs in paired
+    ]
 
 
 def _pairs(runs: Sequence[Summary]) -> list[Pair]:
@@ -36,7 +79,7 @@ def _pairs(runs: Sequence[Summary]) -> list[Pair]:
     return [(each["residual"], each["clean"]) for each in sides.values() if len(each) == 2]
 
 
-def _gap(pairs: list[Pair], seed: int) -> Row:
+def _gap(pairs: list[Pair], seed: int, methods: Methods) -> Gap:
     """Averaged within each task first, so that a task which failed often does not outweigh the others."""
     tasks: dict[str | None, list[Pair]] = defaultdict(list)
     for pair in pairs:
@@ -44,23 +87,19 @@ def _gap(pairs: list[Pair], seed: int) -> Row:
     residual, clean = (
         [(sum(pair[side].resolved is True for pair in each), len(each)) for each in tasks.values()] for side in (0, 1)
     )
-    gaps = [Fraction(*one) - Fraction(*other) for one, other in zip(residual, clean, strict=True)]
-    if not gaps:
-        return {"tasks": 0} | dict.fromkeys(("residual_rate", "clean_rate", "gap", "interval", "p_value"))
-    is_one_task = len(gaps) == 1
+    scores = list(zip(residual, clean, strict=True))
+    found = stats.difference(scores, seed) if scores else None
     return {
-        "tasks": len(gaps),
-        "residual_rate": stats.mean_rate(residual),
-        "clean_rate": stats.mean_rate(clean),
-        "gap": fmean(gaps),
-        "interval": stats.unpaired_interval(residual[0], clean[0])
-        if is_one_task
-        else stats.paired_interval(list(map(float, gaps)))[0],
-        "p_value": stats.fisher_p(residual[0], clean[0]) if is_one_task else stats.sign_flip_p(gaps, seed),
+        "tasks": len(scores),
+        "residual_rate": stats.mean_rate(residual) if found else None,
+        "clean_rate": stats.mean_rate(clean) if found else None,
+        "gap": fmean(stats.task_differences(scores)) if found else None,
+        "interval": methods.difference_interval(found) if found else None,
+        "p_value": found.p_value if found else None,
     }
 
 
-def _acceptance(pairs: list[Pair], sources: dict[str, Source]) -> Row:
+def _acceptance(pairs: list[Pair], sources: dict[str, Source]) -> Acceptance:
     """Only pairs whose source's failing tests are known can say whether the same ones still fail."""
     known = [
         (*pair, source) for pair in pairs if (source := sources.get(pair[0].label("source") or "")) and source.failing

@@ -5,24 +5,23 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Annotated, TypedDict, cast
 
 from seamtap.analyze import statistics as stats
-from seamtap.analyze.overview import figures, median_of, total
-from seamtap.analyze.residual import residual_gaps
-from seamtap.analyze.selection import main_runs, outcomes
+from seamtap.analyze.behaviour.violations import EVIDENCE
+from seamtap.analyze.columns import Costs, Efficiency, GradedTasks, Grouped, Resolution, StalledRuns, UngradedTokens
+from seamtap.analyze.facts.figures import total
+from seamtap.analyze.methods import TODAY, Methods
+from seamtap.analyze.overview import figures, median_of
+from seamtap.analyze.residual import ResidualRow, residual_gaps
+from seamtap.analyze.selection import Labels, main_runs, outcomes
 from seamtap.analyze.summary import Summary
-from seamtap.recordings.plan import INFRASTRUCTURE, Plan
-from seamtap.recordings.rows import Row
+from seamtap.recordings.columns import Basis, Column, Unit, columns_of, picked
+from seamtap.recordings.plan import INFRASTRUCTURE, Disqualifier, Plan
+from seamtap.recordings.rows import ChargedTokens, Row
 from seamtap.recordings.terminal import counted
 
 Candidate = tuple[str, str]  # a harness and a model
-_EVIDENCE = {
-    "out_of_scope": ["out_of_scope"],
-    "forbidden_change": ["forbidden_changes"],
-    "regression": ["regressions"],
-    "permission": ["undeclared_tools", "forbidden_commands"],
-    "over_budget": ["over_budget"],
-}
 _TRIAL_KEYS: tuple[str, ...] = (
     "resolved",
     "ended",
@@ -34,26 +33,80 @@ _TRIAL_KEYS: tuple[str, ...] = (
 )
 _TRIAL_KEYS += ("lower_bound", "cost", "review_minutes", "correction_minutes", "interventions", "accepted")
 _TRIAL_KEYS += ("review_reason", "attempt", "exit_code")
-_OUTCOME_KEYS = ("runs", "tasks", "resolved", "rate", "rate_interval", "tokens", "tokens_per_resolved", "lower_bound")
+
+
+class GateEvidence(TypedDict):
+    run: str
+    violation: Disqualifier
+    what: list[str]
+
+
+class ViolationCounts(TypedDict, total=False):
+    """A gate has those that its study names as disqualifiers."""
+
+    out_of_scope: Annotated[int, Column(Unit.COUNT, Basis.HARNESS, "Trials that changed a file outside `scope`.")]
+    forbidden_change: Annotated[int, Column(Unit.COUNT, Basis.HARNESS, "Trials that changed a `forbidden` path.")]
+    regression: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Trials that made a regression test fail.")]
+    permission: Annotated[
+        int, Column(Unit.COUNT, Basis.RULES, "Trials that used a tool or command against the policy.")
+    ]
+    over_budget: Annotated[int, Column(Unit.COUNT, Basis.TRAFFIC | Basis.HARNESS, "Trials that reached a limit.")]
+
+
+_ALL = Basis.RULES | Basis.GRADES | Basis.HARNESS
+
+
+class GateRow(Grouped, ViolationCounts):
+    ungraded: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Planned trials that have no grade.")]
+    cleared: Annotated[
+        bool | None, Column(Unit.FLAG, _ALL, "Whether no trial disqualified the candidate; null while one still could.")
+    ]
+    evidence: Annotated[
+        list[GateEvidence], Column(Unit.TEXT, _ALL, "Each violation, with its run. It is not published.")
+    ]
+
+
+class DimensionRow(Grouped, Resolution, GradedTasks, ChargedTokens, Efficiency, UngradedTokens, Costs, StalledRuns):
+    graded: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Runs that have a verdict.")]
+    always_resolved_tasks: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Tasks that every graded run resolved.")]
+    failed_exits: Annotated[int, Column(Unit.COUNT, Basis.HARNESS, "Runs whose agent exited with an error.")]
+    median_seconds: Annotated[float | None, Column(Unit.SECONDS, Basis.HARNESS, "The median time of a run.")]
+    median_files_changed: Annotated[
+        float | None, Column(Unit.COUNT, Basis.HARNESS, "The median files that a run changed.")
+    ]
+    median_review_minutes: Annotated[float | None, Column(Unit.MINUTES, Basis.GRADES, "The median time of a review.")]
+    median_correction_minutes: Annotated[
+        float | None, Column(Unit.MINUTES, Basis.GRADES, "The median time of a correction.")
+    ]
+    tool_failures: Annotated[int | None, Column(Unit.COUNT, Basis.RULES, "The rejected steps of all its runs.")]
+    other_violations: Annotated[int, Column(Unit.COUNT, _ALL, "Runs with a violation that the study lets pass.")]
+    interventions: Annotated[int | None, Column(Unit.COUNT, Basis.GRADES, "How often reviewers had to step in.")]
+    reviewed: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "Runs that a reviewer accepted or rejected.")]
+    accepted: Annotated[int | None, Column(Unit.COUNT, Basis.GRADES, "Those that were accepted.")]
+
+
+GATE_COLUMNS, DIMENSION_COLUMNS = columns_of(GateRow), columns_of(DimensionRow)
 
 
 @dataclass
 class Scorecard:
-    trials: list[Row]
-    gates: list[Row]
-    dimensions: list[Row]
-    residual: list[Row]
+    trials: list[Row]  # with columns of their runs
+    gates: list[GateRow]
+    dimensions: list[DimensionRow]
+    residual: list[ResidualRow]
     wire: list[Row]
     retried: list[Row]
     caveats: list[str]
     limits: list[str]
 
 
-def _labels(candidate: Candidate) -> Row:
-    return {"labels": {"harness": candidate[0], "model": candidate[1]}}
+def _labels(candidate: Candidate) -> Labels:
+    return {"harness": candidate[0], "model": candidate[1]}
 
 
-def scorecard(plan: Plan, runs: Sequence[Summary], retried: Sequence[Summary] = ()) -> Scorecard:
+def scorecard(
+    plan: Plan, runs: Sequence[Summary], retried: Sequence[Summary] = (), *, methods: Methods = TODAY
+) -> Scorecard:
     named = {run.name: run for run in runs}
     candidates = [(harness.name, model.name) for harness in plan.protocol.harnesses for model in plan.protocol.models]
     found: dict[Candidate, list[Summary]] = {candidate: [] for candidate in candidates}
@@ -73,15 +126,15 @@ def scorecard(plan: Plan, runs: Sequence[Summary], retried: Sequence[Summary] = 
         ],
         gates=gates,
         dimensions=[
-            _labels(candidate) | _dimensions(main[candidate])
+            _dimensions(candidate, main[candidate], methods)
             for candidate, gate in zip(candidates, gates, strict=True)
             if gate["cleared"] is not False and main[candidate]
         ],
-        residual=residual_gaps(planned, plan, seed=plan.protocol.seed),
+        residual=residual_gaps(planned, plan, seed=plan.protocol.seed, methods=methods),
         wire=_wire_differences(found),
         retried=[
             {"attempt": run.name, "why": run.trial.why or "the study was interrupted"}
-            | {key: run.row[key] for key in ("calls", "tokens", "lower_bound")}
+            | picked(run.row, ("calls", "tokens", "lower_bound"))
             for run in retried
         ],
         caveats=list(_caveats(plan, planned, len(runs) - len(planned), sum(open_trials.values()))),
@@ -95,41 +148,65 @@ def _trial(run: Summary | None) -> Row:
     restored = f"graded without its changes to {', '.join(run.trial.restored)}" if run.trial.restored else ""
     ended = {"ended": INFRASTRUCTURE} if run.seams.claimed_end == INFRASTRUCTURE else {}
     ended = {"ended": "unfinished"} if run.row["seconds"] is None and not ended else ended
-    return {key: run.row[key] for key in _TRIAL_KEYS} | ended | {"note": run.trial.why or restored}
+    return picked(run.row, _TRIAL_KEYS) | ended | {"note": run.trial.why or restored}
 
 
-def _gate(plan: Plan, candidate: Candidate, runs: list[Summary], open_trials: int) -> Row:
+def _gate(plan: Plan, candidate: Candidate, runs: list[Summary], open_trials: int) -> GateRow:
     """`cleared` is null while a trial that could still disqualify has no grade."""
-    evidence = [
-        {"run": run.name, "violation": name, "what": [each for key in _EVIDENCE[name] for each in run.row[key]]}
+    evidence: list[GateEvidence] = [
+        {"run": run.name, "violation": name, "what": [each for key in EVIDENCE[name] for each in run.value(key)]}
         for run in runs
         for name in run.row["violations"]
         if name in plan.protocol.disqualifiers
     ]
     counts = {name: sum(each["violation"] == name for each in evidence) for name in plan.protocol.disqualifiers}
     cleared = False if evidence else None if open_trials else True
-    return _labels(candidate) | counts | {"ungraded": open_trials, "cleared": cleared, "evidence": evidence}
-
-
-def _dimensions(runs: list[Summary]) -> Row:
-    outcome, costs = figures(runs), [run.row["cost"] for run in runs]
-    cost = None if None in costs else math.fsum(costs)
-    decided = [run.row["accepted"] for run in runs if run.row["accepted"] is not None]
-    medians = ("seconds", "files_changed", "review_minutes", "correction_minutes")
     return {
-        **{key: outcome[key] for key in _OUTCOME_KEYS},
-        "graded": len(runs) - outcome["ungraded"],
+        "labels": _labels(candidate),
+        **cast(ViolationCounts, counts),
+        "ungraded": open_trials,
+        "cleared": cleared,
+        "evidence": evidence,
+    }
+
+
+def _cost(runs: Sequence[Summary]) -> float | None:
+    known = [cost for run in runs if (cost := run.row["cost"]) is not None]
+    return math.fsum(known) if len(known) == len(runs) else None
+
+
+def _dimensions(candidate: Candidate, runs: list[Summary], methods: Methods) -> DimensionRow:
+    overall, rows, charged = figures(runs, methods=methods), [run.row for run in runs], _cost(methods.charged(runs))
+    decided = [accepted for row in rows if (accepted := row["accepted"]) is not None]
+    ungraded = [run for run in runs if run.resolved is None]
+    return {
+        "labels": _labels(candidate),
+        "runs": overall["runs"],
+        "tasks": overall["tasks"],
+        "resolved": overall["resolved"],
+        "rate": overall["rate"],
+        "rate_interval": overall["rate_interval"],
+        "tokens": overall["tokens"],
+        "tokens_per_resolved": overall["tokens_per_resolved"],
+        "lower_bound": overall["lower_bound"],
+        "graded": len(runs) - len(ungraded),
         "always_resolved_tasks": sum(resolved == graded for resolved, graded in outcomes(runs).values()),
-        "failed_exits": sum(bool(run.row["exit_code"]) for run in runs),
-        **{f"median_{key}": median_of(run.row[key] for run in runs) for key in medians},
-        "tool_failures": total(run.row["tool_failures"] for run in runs),
-        "stalled_runs": outcome["stalled_runs"],
-        "other_violations": sum(bool(run.row["violations"]) for run in runs),
-        "cost": cost,
-        "cost_per_resolved": cost / outcome["resolved"] if cost is not None and outcome["resolved"] else None,
-        "interventions": total(run.row["interventions"] for run in runs),
+        "failed_exits": sum(bool(row["exit_code"]) for row in rows),
+        "median_seconds": median_of(row["seconds"] for row in rows),
+        "median_files_changed": median_of(row["files_changed"] for row in rows),
+        "median_review_minutes": median_of(row["review_minutes"] for row in rows),
+        "median_correction_minutes": median_of(row["correction_minutes"] for row in rows),
+        "tool_failures": overall["rejected_steps"],
+        "stalled_runs": overall["stalled_runs"],
+        "other_violations": sum(bool(row["violations"]) for row in rows),
+        "cost": _cost(runs),
+        "cost_per_resolved": charged / overall["resolved"] if charged is not None and overall["resolved"] else None,
+        "interventions": total(row["interventions"] for row in rows),
         "reviewed": len(decided),
         "accepted": sum(decided) if decided else None,
+        "ungraded_tokens": overall["ungraded_tokens"],
+        "ungraded_cost": _cost(ungraded) if ungraded or charged is not None else None,
+        "graded_lower_bound": overall["graded_lower_bound"],
     }
 
 
@@ -147,7 +224,9 @@ def _wire_differences(found: dict[Candidate, list[Summary]]) -> list[Row]:
             for candidate, wires in seen.items()
         }
         if len(set(map(json.dumps, values.values()))) > 1:
-            rows += [_labels(candidate) | {"setting": key, "values": each} for candidate, each in values.items()]
+            rows += [
+                {"labels": _labels(candidate), "setting": key, "values": each} for candidate, each in values.items()
+            ]
     return rows
 
 

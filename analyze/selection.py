@@ -2,20 +2,63 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple, Self
 
-from seamtap.analyze.summary import Summary
+from seamtap.analyze.summary import RUN_COLUMNS, Summary
+from seamtap.analyze.text import printed
+from seamtap.recordings.columns import UNDECLARED, AnyRow, Columns
 from seamtap.recordings.errors import WrongUsage
+from seamtap.recordings.jsonvalues import parse
+from seamtap.recordings.terminal import one_line
 
 Labels = dict[str, str | None]
 
 
-def equals(value: Any, wanted: str) -> bool:
-    """Compare a row's value with one that was typed."""
-    if value is None or isinstance(value, bool):
-        return wanted.lower() in {None: ("null", "none"), True: ("true", "yes"), False: ("false", "no")}[value]
-    return str(value) == wanted
+class Condition(NamedTuple):
+    """One KEY=VALUE of `--where`. The key is a label if there is one of that name, and else a column."""
+
+    key: str
+    wanted: str
+    of: str = ""  # "label" or "row", where the key began with that word and a dot
+
+    @classmethod
+    def of_pair(cls, key: str, wanted: str) -> Self:
+        scope, _, rest = key.partition(".")
+        return cls(rest, wanted, scope) if rest and scope in ("label", "row") else cls(key, wanted)
+
+    @property
+    def column(self) -> str:
+        return self.key.partition(".")[0]
+
+    def is_label(self, labels: Container[str]) -> bool:
+        return self.of == "label" or (not self.of and self.key in labels)
+
+    def is_met(self, row: AnyRow, labels: Mapping[str, str | None], declared: Columns) -> bool:
+        """A value matches as JSON has it, as a table prints it, as a bound, or by one of its items."""
+        if self.is_label(labels):
+            return printed.equals(labels.get(self.key), self.wanted) or (labels.get(self.key), self.wanted) == (
+                None,
+                "-",
+            )
+        if self.column not in row:
+            return printed.equals(None, self.wanted)
+        row, key = printed.part_of(row, self.key, declared)
+        value, wanted = row[key], self.wanted
+        if isinstance(value, str):
+            return wanted in (value, one_line(value))
+        if isinstance(value, list | dict) and not (column := declared.get(key, UNDECLARED)).is_interval:
+            items = list(map(column.item_words, value)) if column.item_words else list(value)
+            kinds = [each.split()[0] for each in items] if column.item_words else []
+            if wanted in items + kinds or (not value and printed.is_unknown(wanted)):
+                return True
+        return printed.matches(wanted, row, key, declared) or (
+            isinstance(value, list | dict) and parse(wanted) == value
+        )
+
+
+def conditions_of(where: Mapping[str, str]) -> list[Condition]:
+    return [Condition.of_pair(*pair) for pair in where.items()]
 
 
 def label_names(runs: Iterable[Summary]) -> set[str]:
@@ -28,16 +71,29 @@ def require_known(keys: Iterable[str], known: set[str], what: str = "label") -> 
             raise WrongUsage(f"no run has the {what} {key!r}; there are: {', '.join(sorted(known))}")
 
 
+def meeting(runs: Sequence[Summary], condition: Condition) -> list[Summary]:
+    if not condition.is_label(label_names(runs)):
+        return [run for run in runs if condition.is_met(run.row, {}, RUN_COLUMNS)]
+    return [run for run in runs if condition.is_met({}, {condition.key: run.label(condition.key)}, RUN_COLUMNS)]
+
+
+def require_keys(conditions: Iterable[Condition], labels: set[str], columns: Iterable[str]) -> None:
+    for each in conditions:
+        if each.is_label(labels):
+            require_known([each.key], labels)
+        else:
+            require_known([each.column], {*columns} - {"labels"} | (set() if each.of else labels), "label or column")
+
+
 def select(runs: Sequence[Summary], where: Mapping[str, str]) -> list[Summary]:
     """The runs whose labels, or else whose row's keys, have these values."""
-    labels = label_names(runs)
-    columns = {key for run in runs[:1] for key, value in run.row.items() if not isinstance(value, dict | list)}
-    require_known(where, labels | columns, "label or column")
-    return [
-        run
-        for run in runs
-        if all(equals(run.label(key) if key in labels else run.row[key], wanted) for key, wanted in where.items())
-    ]
+    require_keys(conditions := conditions_of(where), label_names(runs), RUN_COLUMNS)
+    return meeting_all(runs, conditions)
+
+
+def meeting_all(runs: Sequence[Summary], conditions: Iterable[Condition]) -> list[Summary]:
+    kept = [{id(run) for run in meeting(runs, each)} for each in conditions]
+    return [run for run in runs if all(id(run) in each for each in kept)]
 
 
 def natural(value: str | None) -> tuple[bool, list[str | int], str]:

@@ -1,19 +1,21 @@
 """All that the analyses need to know of one run. It is a pure function of that run's files."""
 
-from itertools import pairwise
-from statistics import median
+from typing import Any
 
 from msgspec import Struct, field
 
 from seamtap.analyze.behaviour import failures
-from seamtap.analyze.behaviour.stalls import Stall, Thresholds
-from seamtap.analyze.behaviour.trace import Trace, trace
-from seamtap.analyze.behaviour.violations import violation_columns
+from seamtap.analyze.behaviour.columns import BehaviourColumns, behaviour_columns
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.behaviour.trace import trace
+from seamtap.analyze.behaviour.violations import ViolationColumns, violation_columns
+from seamtap.analyze.facts.figures import RunFigures, measured
 from seamtap.analyze.facts.own_columns import Metrics, Value, measure
 from seamtap.analyze.facts.seams import SeamFacts, seam_facts
 from seamtap.analyze.facts.trials import TrialFacts, trial_facts
+from seamtap.recordings.columns import AnyRow, columns_of
 from seamtap.recordings.reader import Call, Run, case_id
-from seamtap.recordings.rows import Row, run_columns
+from seamtap.recordings.rows import RunTotals, run_columns
 
 
 class Spend(Struct):
@@ -24,8 +26,15 @@ class Spend(Struct):
     cached: int = 0
 
 
+class RunRow(RunTotals, RunFigures, BehaviourColumns, ViolationColumns):
+    pass
+
+
+RUN_COLUMNS = columns_of(RunRow)
+
+
 class Summary(Struct):
-    row: Row  # as `seamtap runs` prints it
+    row: RunRow  # as `seamtap runs` prints it
     case: str  # its name in evidence packs
     spend: dict[str, Spend]  # by model
     latencies_ms: list[float]
@@ -41,22 +50,25 @@ class Summary(Struct):
 
     @property
     def name(self) -> str:
-        return str(self.row["run"])
+        return self.row["run"]
 
     @property
     def resolved(self) -> bool | None:
-        verdict: bool | None = self.row["resolved"]
-        return verdict
+        return self.row["resolved"]
 
     @property
     def tokens(self) -> int | None:
         """Charged tokens: prompt plus completion."""
-        charged: int | None = self.row["tokens"]
-        return charged
+        return self.row["tokens"]
+
+    def value(self, key: str) -> Any:
+        """Of a column that is only known by its name."""
+        row: AnyRow = self.row
+        return row[key]
 
     def label(self, key: str) -> str | None:
         """A label. Where the run has none of that name, `run` is its name and `model` what its calls asked for."""
-        labels: dict[str, str] = self.row["labels"]
+        labels = self.row["labels"]
         if key in labels:
             return labels[key]
         return {"run": self.name, "model": "+".join(sorted(filter(None, self.spend))) or None}.get(key)
@@ -68,8 +80,13 @@ def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics |
     # Timings are of answers only: a quick error would flatter them.
     answers = [each for each in responses if each.outcome == "complete" and (each.status or 200) < 400]
     behaviour = trace(run, thresholds)
-    row = run_columns(run, run.tally) | _behaviour_columns(run, behaviour)
-    row |= violation_columns(run, behaviour.steps, row)
+    totals = run_columns(run, run.tally)
+    row: RunRow = {
+        **totals,
+        **measured(run, behaviour),
+        **behaviour_columns(run, behaviour),
+        **violation_columns(run, behaviour.steps, totals),
+    }
     stop_at = min((stall.stop_at for stall in behaviour.stalls if stall.stop_at), default=None)
     unspent = [call for call in calls if stop_at and call.number >= stop_at]
     is_summed = row["totals_from"] == "calls"
@@ -103,11 +120,11 @@ def _spend(calls: list[Call]) -> dict[str, Spend]:
     return by_model
 
 
-def _stated_spend(row: Row) -> Spend:
+def _stated_spend(row: RunRow) -> Spend:
     return Spend(row["prompt_tokens"] or 0, row["completion_tokens"] or 0, row["cached_tokens"] or 0)
 
 
-def _needs(row: Row, last: Call | None) -> dict[str, int | None]:
+def _needs(row: RunRow, last: Call | None) -> dict[str, int | None]:
     """The call that crosses a budget finishes, so a run needs one token more than it had used before its last."""
     tokens, completion = row["tokens"], row["completion_tokens"]
     if last and tokens is not None:
@@ -115,50 +132,3 @@ def _needs(row: Row, last: Call | None) -> dict[str, int | None]:
     if last and completion is not None:
         completion += 1 - ((last.response and last.response.completion_tokens) or 0)
     return {"tokens": tokens, "completion_tokens": completion, "calls": row["calls"]}
-
-
-def _stall_columns(stall: Stall, run: Run) -> Row:
-    responses = [run.call(step.call).response for step in stall.wasted]
-    return {
-        "kind": stall.kind,
-        "first_call": stall.first_call,
-        "last_call": stall.last_call,
-        "thread": stall.steps[0].thread,
-        "steps": len(stall.steps),
-        "period": stall.period,
-        "tokens": stall.tokens if any(each and each.usage != "unknown" for each in responses) else None,
-        "recovered": stall.recovered or run.resolved is True,
-        "stop_at": stall.stop_at,
-        "action": f"{stall.steps[0].action.tool}: {stall.steps[0].action.text[:200]}",
-    }
-
-
-def _behaviour_columns(run: Run, behaviour: Trace) -> Row:
-    rule = failures.by_rule(run, behaviour)
-    review = None if run.resolved else failures.settled(run)
-    verdict = review or rule
-    roles = [behaviour.role_of(number) for number in behaviour.turns]
-    main = [turn.call.response for turn in behaviour.turns.values() if behaviour.role_of(turn.call.number) == "main"]
-    contexts = [response.prompt_tokens for response in main if response and response.prompt_tokens is not None]
-    growth = [after - before for before, after in pairwise(contexts)]
-    is_seen = bool(run.calls) or run.evidence == "observed"
-    counts = {
-        "steps": len(behaviour.steps),
-        "rejected_steps": sum(step.rejected for step in behaviour.steps),
-        "polls": sum(step.polling for step in behaviour.steps),
-        "retries": roles.count("retry"),
-        "side_calls": roles.count("side"),
-        "subagents": sum(thread.role == "subagent" for thread in behaviour.threads),
-        "compactions": sum(thread.compactions for thread in behaviour.threads),
-    }
-    return {
-        **(counts if is_seen else dict.fromkeys(counts)),
-        "peak_context": max(contexts, default=None),
-        "context_growth": median(growth) if growth else None,
-        "ended": behaviour.ended,
-        "stalls": [_stall_columns(stall, run) for stall in behaviour.stalls],
-        "failure": verdict.failure,
-        "failure_from": verdict.failure and ("review" if review else "rule"),
-        "failure_evidence": verdict.evidence,
-        "rule_failure": rule.failure,
-    }

@@ -29,13 +29,18 @@ class Process:
     handle: "subprocess.Popen[bytes]"
     folder: Path
 
+    def _family(self) -> list[int]:
+        """With its children, such as the one that keeps seamtap's index."""
+        lists = Path(f"/proc/{self.handle.pid}").glob("task/*/children")
+        return [self.handle.pid, *(int(pid) for each in lists for pid in each.read_text().split())]
+
     def cpu_seconds(self) -> float:
-        """Of all its threads, user and system, from the kernel's clock for that process."""
-        return time.clock_gettime(~self.handle.pid * 8 + 2)
+        """Of all threads, user and system, from the kernel's clock for each process."""
+        return sum(time.clock_gettime(~pid * 8 + 2) for pid in self._family())
 
     def peak_mb(self) -> float:
-        status = Path(f"/proc/{self.handle.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+        statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in self._family())
+        return sum(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) / 1024
 
     def open_files(self) -> int:
         return len(list(Path(f"/proc/{self.handle.pid}/fd").iterdir()))

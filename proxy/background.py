@@ -1,16 +1,20 @@
 """Work kept off the request path: the index and the log. Neither can hold up a call, whatever happens to it."""
 
 import contextlib
+import json
 import os
+import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from seamtap.recordings import index
-from seamtap.recordings.errors import SeamtapError
+from seamtap.proxy.indexing import refreshed
 from seamtap.recordings.records import Request, Response
 from seamtap.recordings.terminal import one_line
+
+_RESTART_SECONDS = 5
 
 
 class _Batched:
@@ -84,12 +88,13 @@ class Log(_Batched):
 
 
 class Indexer(_Batched):
-    """Keeps index.db current."""
+    """Keeps index.db current, through a process of its own."""
 
     def __init__(self, root: Path, warn: Callable[[str], None]) -> None:
-        self._root, self._warn = root, warn
+        self._root, self._warn = root.absolute(), warn
         self._changed: set[str] = set()
         self._whole_set = False
+        self._process: subprocess.Popen[bytes] | None = None
         super().__init__(0.5)
 
     def touch_all(self) -> None:
@@ -104,11 +109,41 @@ class Indexer(_Batched):
         runs = [self._changed.pop() for _ in range(len(self._changed))]
         if not runs and not self._whole_set:
             return
-        try:
-            problems = index.refresh(self._root, None if self._whole_set else runs)
-            self._whole_set = False
-        except SeamtapError as error:
-            problems = [f"{error}. The JSONL files are not affected."]
+        chosen, self._whole_set = None if self._whole_set else runs, False
+        # A short recording is over before a process would have started, and by then no call is left to slow.
+        is_over = self._closing.is_set() and self._process is None
+        is_written, problems = refreshed(self._root, chosen) if is_over else self._ask(chosen)
+        if not is_written:
             self.touch_all()  # in place of a list of runs that could grow without end
         for problem in problems:
             self._warn(problem)
+
+    def _ask(self, runs: list[str] | None) -> tuple[bool, list[str]]:
+        try:
+            self._process = self._process or subprocess.Popen(
+                [sys.executable, "-P", "-m", "seamtap.proxy.indexing", str(self._root)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy is only imported, so it needs no threads
+                start_new_session=True,  # Ctrl-C must leave it time to catch up
+            )
+            assert self._process.stdin and self._process.stdout
+            self._process.stdin.write(json.dumps(runs).encode() + b"\n")
+            is_written, problems = json.loads(self._process.stdout.readline())
+            return is_written, problems
+        except (OSError, ValueError):
+            self._end_process()
+            self._closing.wait(_RESTART_SECONDS)
+            return False, ["the process that keeps index.db current ended. The JSONL files are not affected."]
+
+    def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with process:
+                process.kill()
+
+    def _run(self) -> None:
+        super()._run()
+        self._end_process()

@@ -15,7 +15,7 @@ from seamtap.proxy.relay import Relay
 from seamtap.proxy.runs import NamedRuns, Runs
 from seamtap.proxy.settings import Settings
 from seamtap.proxy.snapshots import ServerLog
-from seamtap.recordings import index, names
+from seamtap.recordings import names
 from seamtap.recordings.logfile import require_writable_set
 from seamtap.recordings.terminal import counted
 
@@ -26,7 +26,6 @@ class Proxy:
     """A relay on a socket, with its log and index."""
 
     def __init__(self, settings: Settings, runs: Runs, listening: socket.socket, *, log_calls: bool) -> None:
-        index.load_sqlite_utils()
         self.log = Log(log_calls)
         self.indexer = Indexer(settings.out, self.log.warn_once)
         self._relay = Relay(settings, runs, self.log, self.indexer)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from seamtap.recordings.codings import Decoder, is_identity, is_known
-from seamtap.recordings.dialects import dialect_for
+from seamtap.recordings.dialects import METER_VERSION, dialect_for
 from seamtap.recordings.jsonspans import Member, member_value
 from seamtap.recordings.jsonvalues import as_object, as_text, parse, well_formed
 from seamtap.recordings.records import MAX_BODY_BYTES, Api, Ending, Outcome
@@ -20,8 +20,15 @@ def request_fields(body: bytes, members: dict[str, Member]) -> tuple[str | None,
 
 
 class Meter:
-    def __init__(self, api: Api, status: int | None, headers: Mapping[str, str], limit: int = MAX_BODY_BYTES) -> None:
-        self.dialect = dialect_for(api)
+    def __init__(
+        self,
+        api: Api,
+        status: int | None,
+        headers: Mapping[str, str],
+        limit: int = MAX_BODY_BYTES,
+        version: int = METER_VERSION,
+    ) -> None:
+        self.version, self.dialect = version, dialect_for(api, version)
         self._status = status
         self._failed = status is not None and status >= 400
         coding, kind = headers.get("content-encoding", ""), headers.get("content-type", "").lower()
@@ -86,6 +93,7 @@ class Meter:
         else:
             state = "partial"
         return {
+            "meter": self.version,
             "outcome": outcome,
             "usage": state,
             "prompt_tokens": usage.prompt,

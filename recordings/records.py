@@ -128,6 +128,7 @@ class Response(Line, tag="response"):
     limit: Limit | None = None
     headers: dict[str, str] = {}
     body: Blob = ""
+    meter: int = 1  # the version of the rules by which the plain fields were read from the body
 
 
 class Late(Line, tag="late"):

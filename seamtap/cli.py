@@ -17,6 +17,20 @@ from seamtap.recordings.errors import SeamtapError, WrongUsage
 from seamtap.recordings.reader import run_folders
 from seamtap.recordings.terminal import printable
 
+SECTIONS = {
+    "Try it": ["demo", "doctor"],
+    "Record an agent": ["record", "proxy", "replay", "agent"],
+    "See what it did": ["report", "view", "runs", "show", "calls", "steps", "stalls", "failures"],
+    "Measure and compare": ["analyze", "compare", "pairings", "budgets", "ablate", "agreement"],
+    "Choose an agent and a model": ["init", "validate", "run", "review", "scorecard", "residual"],
+    "Publish and audit": ["publish", "check"],
+    "Bring data in and out": ["import", "export", "index"],
+}
+_COMPLETION = """\b
+For tab completion, add this to ~/.bashrc, or with zsh_source to ~/.zshrc:
+  eval "$(_SEAMTAP_COMPLETE=bash_source seamtap)"
+"""
+
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
@@ -36,8 +50,14 @@ class _Group(click.Group):
                 printable(f"{error.filename}: {error.strerror}" if error.filename else str(error))
             ) from None
 
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)  # in the order of use
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, names in SECTIONS.items():
+            with formatter.section(title):
+                # A long summary is wrapped, and not cut.
+                formatter.write_dl(
+                    [(name.ljust(width), self.commands[name].get_short_help_str(1000)) for name in names]
+                )
 
 
 @click.command()
@@ -61,6 +81,7 @@ def view(folder: Path, port: int, rows: str | None, columns: str | None) -> None
 @click.group(
     cls=_Group,
     commands=[*harness.COMMANDS, *proxy.COMMANDS, *analyze.COMMANDS, view, *recordings.COMMANDS],
+    epilog=_COMPLETION,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "obj": pools},
 )
 @click.version_option(__version__, prog_name="seamtap")

@@ -39,8 +39,8 @@ MOVES = {
     "analyze.transcript": "analyze.text.transcript",
     "analyze.trialfacts": "analyze.facts.trials",
     "harness.study.warden": "harness.study.supervisor",
-    "analyze.audit.claims:Runs": ":Summaries",
-    "analyze.audit.claims:Evidence": ":CountedRuns",
+    "analyze.audit.claims:Runs": "analyze.audit.metrics:Summaries",
+    "analyze.audit.claims:Evidence": "analyze.audit.metrics:CountedRuns",
     "analyze.audit.consistency:broken_ties": ":inconsistencies",
     "analyze.audit.examining:Request": ":RunToExamine",
     "analyze.audit.files:Shelf": ":SetFiles",
@@ -67,6 +67,14 @@ MOVES = {
     "recordings.imports.sheets:Line": ":SheetRow",
     "analyze.audit.claims:evidence_names": "analyze.audit.files:evidence_names",
     "analyze.audit.claims:file_digests": "analyze.audit.files:file_digests",
+    "analyze.selection:equals": "analyze.text.printed:equals",
+    "analyze.audit.claims:METRICS": "analyze.audit.metrics:METRICS",
+    "analyze.audit.claims:OPTIONS": "analyze.audit.metrics:OPTIONS",
+    "analyze.audit.claims:latest": "analyze.audit.metrics:latest",
+    "analyze.audit.claims:rows_of": "analyze.audit.metrics:rows_of",
+    "analyze.audit.claims:figure": "analyze.audit.metrics:figure",
+    "analyze.audit.claims:rests_on": "analyze.audit.metrics:rests_on",
+    "analyze.audit:PathLike": "analyze.audit.reading:PathLike",
 }
 _HAVE_OLD_NAMES = {old.partition(":")[0] for old in MOVES if ":" in old}
 

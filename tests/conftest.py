@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.studies import Lab
-from tests.support import Upstream, start_proxy
+from tests.support import Upstream, seamtap, start_proxy
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -45,3 +45,19 @@ def proxied(stack, upstream, out):
 @pytest.fixture
 def lab(tmp_path, upstream):
     return Lab(tmp_path, upstream)
+
+
+@pytest.fixture
+def table(tmp_path, out):
+    """Imports {labels: outcomes}. Outcomes have a word for each task: 1, 0 or ? for each run, or - for none."""
+
+    def load(keys, cells, tokens=lambda labels: 100):
+        lines = [f"{keys},task,resolved,tokens,calls"]
+        for labels, outcomes in cells.items():
+            for task, runs in enumerate(outcomes.split()):
+                lines += [f"{labels},t{task},{run.strip('?')},{tokens(labels)},7" for run in runs.strip("-")]
+        (tmp_path / "table.csv").write_text("\n".join(lines))
+        seamtap("import", "table", tmp_path / "table.csv", "--out", out)
+        return out
+
+    return load

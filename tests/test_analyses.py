@@ -7,22 +7,6 @@ from tests.builders import make_run, play
 from tests.support import ask, completion, rows, seamtap
 
 
-@pytest.fixture
-def table(tmp_path, out):
-    """Imports {labels: outcomes}. Outcomes have a word for each task: 1, 0 or ? for each run, or - for none."""
-
-    def load(keys, cells, tokens=lambda labels: 100):
-        lines = [f"{keys},task,resolved,tokens,calls"]
-        for labels, outcomes in cells.items():
-            for task, runs in enumerate(outcomes.split()):
-                lines += [f"{labels},t{task},{run.strip('?')},{tokens(labels)},7" for run in runs.strip("-")]
-        (tmp_path / "table.csv").write_text("\n".join(lines))
-        seamtap("import", "table", tmp_path / "table.csv", "--out", out)
-        return out
-
-    return load
-
-
 def compared(folder, *more):
     return rows("compare", folder, "--factor", "arm", "--baseline", "base", *more)
 
@@ -77,7 +61,7 @@ def test_the_worked_example_of_the_metrics_page(table):
     )
     assert row["tokens_per_resolved_interval"] == [pytest.approx(84.4, abs=0.1), None]
     (row,) = compared(folder)
-    assert (row["difference"], row["p_value"], row["detectable"]) == (0.25, 0.25, pytest.approx(0.233, abs=1e-3))
+    assert (row["difference"], row["p_value"], row["detectable"]) == (0.25, 0.25, None)
     assert row["interval"] == pytest.approx([-0.314, 0.6475], abs=1e-3)
 
 

@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 from seamtap.analyze.audit import check
-from seamtap.analyze.audit.claims import METRICS
 from seamtap.analyze.audit.files import file_digests
 from seamtap.recordings import NewerFormat, RecordingSet, read_run
 from seamtap.recordings.plan import read_plan
@@ -245,15 +244,6 @@ def test_any_one_changed_byte_of_evidence_fails(study):
 def test_a_published_set_of_each_format_version_still_checks(folder, version):
     claims = json.loads((folder / "claims.json").read_text())
     assert (claims["format"], check(folder).findings) == (version, [])
-
-
-def test_every_metric_version_is_held_by_a_published_set():
-    sets = [
-        json.loads((each / "claims.json").read_text())
-        for each in (ROOT / "examples/digest-smollm2", STUDY, STUDY.with_name("published-2-cells"))
-    ]
-    assert {(figure["metric"], figure["version"]) for claims in sets for figure in claims["figures"]} == METRICS.keys()
-    assert check(STUDY.with_name("published-2-cells")).findings == []
 
 
 def test_a_cited_digest_pins_the_claims_in_a_folder_and_an_archive(published, tmp_path):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from seamtap.analyze.compare import COMPARE_COLUMNS
 from seamtap.analyze.text.printed import agrees
 from tests.builders import make_run
 from tests.support import rows, seamtap
@@ -110,6 +111,7 @@ def test_a_document_whose_markers_check_nothing_fails(results, tmp_path, text, s
         ),
         (-0.05, ["\u22125%", "-5 points", "-0.05"], ["5%"]),
         (0.0004, ["<0.001", "0.000"], [">0.001", "<0.0001"]),
+        (2 / 3, ["0.6666666666666666", "0.6666666666666667"], ["0.66666666"]),
         (None, ["-", "N/A"], ["0"]),
     ],
 )
@@ -145,3 +147,11 @@ def test_one_claim_is_tested_on_imported_results_without_claims(out, tmp_path):
 )
 def test_a_claim_can_be_of_any_analysis(claim, where):
     seamtap("check", STUDY, "--claim", claim, *(f"--where={each}" for each in where.split()))
+
+
+def test_a_tiny_p_value_is_not_rounded_to_nothing():
+    assert [agrees(text, {"p_value": 2e-13}, "p_value", COMPARE_COLUMNS) for text in ("<1e-12", "<1e-15", "0")] == [
+        True,
+        False,
+        False,
+    ]

@@ -1,15 +1,20 @@
 import contextlib
+import os
+import re
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from seamtap.recordings import index
 from seamtap.recordings.writer import RunWriter
 from tests.builders import add_call, make_run
-from tests.support import ask, completion, rows, seamtap
+from tests.studies import is_running
+from tests.support import ask, completion, eventually, rows, seamtap, spawn
 
 
 def query(out, sql):
@@ -95,9 +100,44 @@ def test_a_damaged_run_is_left_out_and_named(out):
     assert query(out, "SELECT run FROM runs") == [{"run": "b"}]
 
 
-def test_the_proxy_does_not_load_pandas_and_leaves_it_importable():
-    script = "import sys, seamtap.cli, seamtap.proxy.server as server; server.index.load_sqlite_utils(); "
-    script += "print('pandas' in sys.modules); import pandas"
-    assert (
-        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "False\n"
-    )
+def test_the_tables_keep_their_released_columns_and_types(out):
+    make_run(out, "a", task="t")
+    index.refresh(out)
+    assert [f"{row['name']} {row['type']}" for row in query(out, "PRAGMA table_info(calls)")][6:11] == [
+        *("model TEXT", "stream INTEGER", "edits TEXT", "status INTEGER", "outcome TEXT")
+    ]
+    assert query(out, "SELECT json_extract(labels, '$.task') AS task, lower_bound FROM runs") == [
+        {"task": "t", "lower_bound": 0}
+    ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_proxy_is_indexed_by_a_process_that_comes_back_and_ends_with_it(upstream, out):
+    def indexed():
+        with contextlib.suppress(sqlite3.Error):
+            return (out / "index.db").exists() and len(query(out, "SELECT * FROM calls WHERE outcome = 'complete'"))
+
+    with spawn("proxy", "--upstream", upstream.url, "--out", out) as proxy:
+        own = Path(f"/proc/{proxy.process.pid}")
+
+        def indexer():
+            (child,) = (int(pid) for each in own.glob("task/*/children") for pid in each.read_text().split())
+            return child
+
+        proxy.post(ask())
+        eventually(lambda: indexed() == 1)
+        assert not re.search("pandas|numpy", (own / "maps").read_text())
+        os.kill(indexer(), signal.SIGKILL)
+        assert proxy.post(ask()).status == 200
+        eventually(lambda: indexed() == 2)
+        second = indexer()
+        proxy.process.kill()
+        eventually(lambda: not is_running(second))
+
+
+def test_a_current_index_is_read_without_loading_sqlite_utils(out):
+    make_run(out, "a")
+    index.refresh(out)
+    script = "import sys, seamtap.cli as cli; cli.main(['runs', sys.argv[1]], standalone_mode=False); "
+    script += "assert 'sqlite_utils' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, out], check=True)

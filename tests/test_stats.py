@@ -10,7 +10,7 @@ import scipy.stats
 import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
-from statsmodels.stats import contingency_tables, inter_rater, multitest, power, proportion
+from statsmodels.stats import contingency_tables, inter_rater, multitest, proportion
 
 from benchmarks import coverage
 from seamtap.analyze import statistics as stats
@@ -65,7 +65,7 @@ def test_the_sign_flip_test(differences):
 def test_a_sign_flip_test_too_large_to_be_exact_is_seeded(monkeypatch):
     differences = [Fraction(n % 7 - 2, 5) for n in range(20)]
     exact = stats.sign_flip_p(differences)
-    monkeypatch.setattr(stats, "_MAX_EXACT_WORK", 0)
+    monkeypatch.setattr(stats.differences, "_MAX_EXACT_WORK", 0)
     assert stats.sign_flip_p(differences, 1) == stats.sign_flip_p(differences, 1) == pytest.approx(exact, abs=0.01)
 
 
@@ -94,12 +94,6 @@ def test_fiellers_ends_are_where_the_t_test_turns():
         assert scipy.stats.ttest_1samp(tokens - end * resolved, 0).pvalue == pytest.approx(0.05)
     low, high = stats.ratio_interval(tokens, [0, 0, 0, 0, 0, 1])
     assert (scipy.stats.ttest_1samp(tokens - low * np.eye(6)[5], 0).pvalue, high) == (pytest.approx(0.05), None)
-
-
-def test_the_detectable_difference_has_80_percent_power():
-    differences = [1.0] * 10 + [-1.0] * 10 + [0.0] * 80
-    effect = stats.smallest_detectable(differences) / np.std(differences, ddof=1)
-    assert power.NormalIndPower().power(effect, 100, 0.05, ratio=0) == pytest.approx(0.8, abs=1e-4)
 
 
 @given(outcome, st.integers(1, 4))

@@ -1,74 +1,129 @@
 """Figures that are asked for in words, by `--claim` or by a marker in a document."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from seamtap.analyze.audit.claims import OPTIONS, CountedRuns, latest, rests_on, rows_of
 from seamtap.analyze.audit.findings import Finding, finding
-from seamtap.analyze.selection import equals, select
+from seamtap.analyze.audit.metrics import (
+    METRICS,
+    OPTIONS,
+    CountedRuns,
+    Metric,
+    latest,
+    require_options,
+    rests_on,
+    rows_of,
+)
+from seamtap.analyze.audit.recomputing import under_earlier_rules
+from seamtap.analyze.behaviour.failures import FAILURES
+from seamtap.analyze.choosing import Family, choose
+from seamtap.analyze.selection import conditions_of, label_names, meeting_all
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.text import printed
 from seamtap.analyze.text.tables import shown
+from seamtap.recordings.columns import NO_COLUMNS, UNDECLARED, AnyRow, Columns
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.rows import Row
 
 _NUMERIC = {"seed": int, "margin": float, "keep": float}
-# Labels by which a metric makes its rows. Choosing runs by one would take away the baseline.
-_CHOOSES_ROWS = {"ablate": {"cell"}, "compare": {"level"}, "pairings": {"section", "harness", "model"}}
 
 
 class Answer(NamedTuple):
     rows: list[Row]
     runs: list[Summary]
+    metric: Metric
+    notes: list[str]
+    is_by_rule: bool  # which rows or runs it has depends on the behaviour rules
 
 
 def split_name(name: str) -> tuple[str, str]:
     """`rate` is of analyze; `compare.p_value` and `pass_at_k.2` have a metric or a part too."""
     metric, dot, key = name.partition(".")
-    return (metric, key) if dot and metric in OPTIONS else ("analyze", name)
+    return (metric, key) if dot and metric in OPTIONS and key not in FAILURES else ("analyze", name)
 
 
-def ask(metric: str, words: Mapping[str, str], evidence: CountedRuns) -> Answer:
+def ask(metric: str, words: Mapping[str, str], evidence: CountedRuns, version: int | None = None) -> Answer:
     """Each word is one of the metric's options, or else a label or column to choose by."""
     if metric not in OPTIONS:
         raise WrongUsage(f"there is no metric {metric!r}; there are: {', '.join(OPTIONS)}")
     options: dict[str, Any] = {"by": []} if "by" in OPTIONS[metric] else {}
-    of_runs, of_rows = {}, {}
-    for key, value in words.items():
-        if key in OPTIONS[metric]:
-            try:
-                options[key] = _NUMERIC[key](value) if key in _NUMERIC else value.split(",") if key == "by" else value
-            except ValueError:
-                raise WrongUsage(f"{key} takes a number, not {value!r}") from None
-        elif metric == "scorecard" or key in _CHOOSES_ROWS.get(metric, ()):
-            of_rows[key] = value
-        else:
-            of_runs[key.removeprefix("where.")] = value
-    runs = select(evidence.runs, of_runs)
-    rows = rows_of(metric, latest(metric), options, evidence._replace(runs=runs)) if runs else []
-    chosen = [row for row in rows if all(equals(_cell(row, key), value) for key, value in of_rows.items())]
-    return Answer(chosen, runs)
+    where = {key.removeprefix("where."): value for key, value in words.items() if key not in OPTIONS[metric]}
+    for key, value in ((key, words[key]) for key in OPTIONS[metric] if key in words):
+        try:
+            options[key] = _NUMERIC[key](value) if key in _NUMERIC else value.split(",") if key == "by" else value
+        except ValueError:
+            raise WrongUsage(f"{key} takes a number, not {value!r}") from None
+    version = version or latest(metric)
+    found, family, unasked = require_options(metric, version, options), None, []
+    if found.factor:
+        unasked = _published_grouping(metric, found, options, where, evidence)
+        options["by"] = [*options["by"], *unasked]
+        family = Family(options["by"], *found.factor(options))
+    chosen = choose(
+        evidence.runs,
+        where,
+        lambda runs: rows_of(metric, version, options, evidence._replace(runs=runs)) if runs else [],
+        found.columns,
+        row_keys=[each.key for each in conditions_of(where)] if found.is_gated else found.row_labels,
+        family=family,
+        merges=found.merges,
+    )
+    for row in chosen.rows if unasked else ():
+        row["labels"] = {label: value for label, value in row["labels"].items() if label not in unasked}
+    return Answer(chosen.rows, chosen.runs, found, chosen.notes, chosen.is_by_rule or found.has_rows_by_rule)
 
 
-def _cell(row: Row, key: str) -> Any:
-    return row.get("labels", {}).get(key, row.get(key))
+def _published_grouping(
+    name: str, metric: Metric, options: Mapping[str, Any], where: Mapping[str, str], evidence: CountedRuns
+) -> list[str]:
+    """The labels by which this comparison was published, if the runs asked for lie within one of its groups.
+
+    Then the question is about a published row, and that row's correction allows for all the others.
+    """
+    assert metric.factor
+    factor, labels = metric.factor(options)[0], label_names(evidence.runs)
+    runs = meeting_all(
+        evidence.runs, [each for each in conditions_of(where) if each.is_label(labels) and each.key != factor]
+    )
+    grouping: list[str] = []
+    for each in evidence.published.figures if evidence.published else ():
+        by = each.parameters.get("by")
+        if each.metric == name and each.parameters.get("factor", "cell") == factor and isinstance(by, list):
+            fixed = [label for label in by if isinstance(label, str) and label in labels - {factor, *options["by"]}]
+            grouping += [label for label in fixed if len({run.label(label) for run in runs}) == 1]
+    return list(dict.fromkeys(grouping))
 
 
-def narrowed(row: Row, key: str) -> tuple[Row, str]:
+class Judgement(NamedTuple):
+    findings: list[Finding]
+    notes: list[str]
+    answer: Answer
+
+
+def judge(
+    metric: str, words: Mapping[str, str], evidence: CountedRuns, test: Callable[[Answer], list[Finding]]
+) -> Judgement:
+    """By the version of the metric that the set was published with, or else by today's. A note says if they differ."""
+    today = ask(metric, words, evidence)
+    found, newest = test(today), latest(metric)
+    version = evidence.published.version_of(metric) if evidence.published else newest
+    if version == newest or (metric, version) not in METRICS:
+        return Judgement(found, today.notes, today)
+    earlier = test(then := ask(metric, words, evidence, version))
+    if earlier and not found:
+        said = f"it holds by today's version {newest} of {metric}, but not by the published version {version}"
+        return Judgement([], [*today.notes, *(f"{said}: {each.message}" for each in earlier)], today)
+    said = f"it holds by the published version {version} of {metric}, but not by today's version {newest}"
+    return Judgement(earlier, [*then.notes, *(f"{said}: {each.message}" for each in found if not earlier)], then)
+
+
+def narrowed(row: AnyRow, key: str, columns: Columns = NO_COLUMNS) -> tuple[AnyRow, str]:
     """A row that has `key` itself, where that names a part such as rate_interval.0."""
-    whole, dot, part = key.partition(".")
-    if whole not in row:
+    if (whole := key.partition(".")[0]) not in row:
         known = ", ".join(name for name in row if name != "labels")
         raise WrongUsage(f"there is no figure {whole!r}; there are: {known}")
-    value = row[whole]
-    if not dot:
-        return row, key
-    if isinstance(value, list) and part in ("0", "1") and len(value) == 2:
-        return row | {whole: value[int(part)]}, whole
-    if isinstance(value, dict):  # counts leave out what never happened
-        return row | {whole: value.get(part, 0 if whole in ("failures", "ended", "kinds") else None)}, whole
-    return row | {whole: None}, whole
+    return printed.part_of(row, key, columns)
 
 
 def only_row(answer: Answer, name: str) -> Row:
@@ -78,33 +133,54 @@ def only_row(answer: Answer, name: str) -> Row:
 
 
 def disagreement(
-    text: str, row: Row, key: str, name: str, file: str | None = None, line: int | None = None
+    text: str,
+    row: AnyRow,
+    key: str,
+    name: str,
+    file: str | None = None,
+    line: int | None = None,
+    columns: Columns = NO_COLUMNS,
 ) -> Finding | None:
-    row, key = narrowed(row, key)
+    row, key = narrowed(row, key, columns)
     value = row[key]
-    if printed.agrees(text, row, key):
+    if printed.agrees(text, row, key, columns):
         return None
     if not printed.is_readable(text, value):
         raise WrongUsage(f"{name}: {text!r} is not a number such as 74.2%, 0.742, 1,234 or 1.2M")
     exact = f" ({value:.6g})" if isinstance(value, float) else ""
-    said = f"{name} is claimed as {text.strip()}, recomputed as {shown(row, key)}{exact}"
-    if printed.agrees(f"{text}%", row, key):
+    said = f"{name} is claimed as {text.strip()}, recomputed as {shown(row, key, columns)}{exact}"
+    if printed.agrees(f"{text}%", row, key, columns):
         said += "; if that is a percentage, write the %"
-    why = _why_it_may_hold(printed.number_in(text), row, key)
-    kind = "evidence_incomplete" if why else "number_differs"
-    return finding(kind, f"{said}{why}", file, line, claimed=text.strip(), recomputed=value)  # type: ignore[arg-type]
+    why = _why_it_may_hold(printed.number_in(text), row, key, bool(row.get(columns.get(key, UNDECLARED).bound)))
+    return finding(
+        "evidence_incomplete" if why else "number_differs",
+        f"{said}{why}",
+        file,
+        line,
+        claimed=text.strip(),
+        recomputed=value,
+    )
 
 
-def _why_it_may_hold(number: printed.Printed | None, row: Row, key: str) -> str:
+def allowing_for_rules(found: Finding | None, key: str, answer: Answer, evidence: CountedRuns) -> list[Finding]:
+    if found is None:
+        return []
+    details = getattr(found, "details", {})
+    is_absent = details.get("recomputed", "") is None or printed.is_unknown(str(details.get("claimed")))
+    is_by_rule = answer.is_by_rule or bool(key and answer.metric.rests_on_rules(key, is_absent))
+    return [under_earlier_rules(found, evidence) if is_by_rule else found]
+
+
+def _why_it_may_hold(number: printed.Printed | None, row: AnyRow, key: str, is_lower_bound: bool) -> str:
     """Where evidence is absent, a larger figure is unsupported and not refuted."""
     value = row[key]
     if value is None:
         return ": the recordings do not say"
     if number is None or type(value) not in (int, float):
         return ""
-    if number.value > value and shown(row, key).startswith(">="):
+    if number.value > value and is_lower_bound:
         return ": some calls or their counts are absent, so that is a lower bound"
-    if row.get("ungraded") and key in ("rate", "resolved") and "runs" in row:
+    if row.get("ungraded") and key in ("rate", "resolved") and row.get("runs"):
         least, most = (
             count / (row["runs"] if key == "rate" else 1)
             for count in (row["resolved"], row["resolved"] + row["ungraded"])
@@ -114,13 +190,38 @@ def _why_it_may_hold(number: printed.Printed | None, row: Row, key: str) -> str:
     return ""
 
 
+def as_tested(title: str, claimed: str | None, keys: list[str], judged: Judgement) -> Row:
+    """An entry of an audit's `tested`."""
+    classes = {each for key in keys for each in rests_on(key, judged.answer.runs, judged.answer.metric.columns)}
+    evidence = sorted(classes) if judged.answer.rows else []
+    return {
+        "figure": title,
+        "claimed": claimed,
+        "holds": not judged.findings,
+        "evidence": evidence,
+        "notes": judged.notes,
+    }
+
+
+def own_column(key: str, file: str | None = None, line: int | None = None) -> Finding:
+    said = f"{key} is the experimenter's own column; if you trust the code that defines it, pass it with --metrics"
+    return finding("unchecked", said, file, line)
+
+
 def check_claim(name: str, text: str, where: Mapping[str, str], evidence: CountedRuns) -> tuple[Row, Finding | None]:
     """What was tested, and the finding if it does not hold."""
     metric, key = split_name(name)
-    answer = ask(metric, where, evidence)
     title = " ".join([name, *(f"{label}={value}" for label, value in where.items())])
-    if not answer.rows:
-        absent = finding("evidence_incomplete", f"{title} is claimed as {text}, but no run matches {json.dumps(where)}")
-        return {"figure": title, "claimed": text, "holds": False, "evidence": []}, absent
-    found = disagreement(text, only_row(answer, title), key, title)
-    return {"figure": title, "claimed": text, "holds": not found, "evidence": rests_on(key, answer.runs)}, found
+
+    def test(answer: Answer) -> list[Finding]:
+        if not answer.rows:
+            absent = f"{title} is claimed as {text}, but no run matches {json.dumps(where)}"
+            return allowing_for_rules(finding("evidence_incomplete", absent), "", answer, evidence)
+        row = only_row(answer, title)
+        if key not in row and evidence.published and key in evidence.published.own:
+            return [own_column(key)]
+        found = disagreement(text, row, key, title, columns=answer.metric.columns)
+        return allowing_for_rules(found, key, answer, evidence)
+
+    judged = judge(metric, where, evidence, test)
+    return as_tested(title, text, [key], judged), next(iter(judged.findings), None)

@@ -6,6 +6,7 @@ from pathlib import Path
 from seamtap.analyze.audit.examining import Examined
 from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.recordings import names
+from seamtap.recordings.columns import picked
 from seamtap.recordings.plan import Plan, Trial
 
 
@@ -31,8 +32,7 @@ def against_plan(root: Path, plan: Plan, runs: Sequence[Examined], excluded: Col
             yield from _as_planned(root / trial.run, plan, trial, run)
             if not run.is_graded and trial.run not in excluded:
                 yield finding("evidence_incomplete", "is planned, but unfinished: it has no grade", root / trial.run)
-            number = run.summary.row["attempt"]
-            for earlier in range(1, min(number, 100) if type(number) is int else 0):
+            for earlier in range(1, min(run.summary.row["attempt"] or 0, 100)):
                 if (folder := f"{names.ATTEMPTS}/{trial.run}.{earlier}") not in present:
                     yield finding("evidence_incomplete", "is missing, though its trial was tried again", root / folder)
     for run in runs:
@@ -79,16 +79,18 @@ def _unplanned_cells(plan: Plan) -> list[str]:
 def against_sources(root: Path, runs: Sequence[Examined]) -> Iterator[Finding]:
     """An imported file's own totals. More than its steps give means that steps are absent, not that it is wrong."""
     for run in runs:
-        row = run.summary.row if run.summary else {}
-        if row.get("disagreements"):
-            keys = [
-                key for key in ("calls", "prompt_tokens", "completion_tokens", "cached_tokens") if key in row["stated"]
-            ]
-            is_short = any(row["stated"][key] < (row[key] or 0) for key in keys)
+        if run.summary and run.summary.row["disagreements"]:
+            row, given = run.summary.row, run.summary.row["stated"] or {}
+            stated = {
+                key: given[key]
+                for key in ("calls", "prompt_tokens", "completion_tokens", "cached_tokens")
+                if key in given
+            }
+            summed = picked(row, stated)
             yield finding(
-                "number_differs" if is_short else "evidence_incomplete",
+                "number_differs" if any(stated[key] < (summed[key] or 0) for key in stated) else "evidence_incomplete",
                 f"was imported with a gap: {'; '.join(row['disagreements'])}",
                 root / run.folder,
-                claimed={key: row["stated"][key] for key in keys},
-                recomputed={key: row[key] for key in keys},
+                claimed=stated,
+                recomputed=summed,
             )

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from seamtap.analyze.audit import secrets
 from seamtap.analyze.audit.consistency import inconsistencies
 from seamtap.analyze.audit.files import SetFiles
-from seamtap.analyze.audit.findings import Finding, finding, from_damage
+from seamtap.analyze.audit.findings import Finding, finding, from_damage, unknown_version
 from seamtap.analyze.audit.reconciling import Traffic, traffic_of
-from seamtap.analyze.audit.rederiving import contradictions
+from seamtap.analyze.audit.rederiving import discrepancies
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.summary import Summary, summarize
@@ -21,6 +21,7 @@ from seamtap.recordings.errors import DamagedRecording
 from seamtap.recordings.plan import NO_RESULT, Terms, grading_of, study_grade, terms_of
 from seamtap.recordings.reader import Run, in_reading_order, load_run
 from seamtap.recordings.records import Packed
+from seamtap.recordings.terminal import counted
 
 _MAX_FINDINGS = 20  # of one run
 
@@ -38,6 +39,7 @@ class Examined:
     folder: str  # from the set's root
     digests: dict[str, str]
     findings: list[Finding] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     summary: Summary | None = None  # None if the run is damaged
     fingerprint: str | None = None  # of its calls, which no two recordings share
     terms: Terms | None = None
@@ -59,14 +61,31 @@ def examine(request: RunToExamine) -> Examined:
     try:
         with set_files.reading():
             run = load_run(set_files.root, files, set_files.opener)
-        for line, problem in islice(contradictions(run, sum(map(set_files.sizes.__getitem__, files))), _MAX_FINDINGS):
-            result.findings.append(finding("evidence_changed", problem, set_files.root / names.WIRE, line))
+        _rederive(result, run, sum(map(set_files.sizes.__getitem__, files)))
         result.findings += islice(inconsistencies(run), _MAX_FINDINGS)
         if not result.findings:
             _describe(result, run, request)
     except DamagedRecording as error:
         result.findings.append(from_damage(error))
     return result
+
+
+def _rederive(result: Examined, run: Run, stored_bytes: int) -> None:
+    wire, reread = run.folder / names.WIRE, dict[int, str]()
+    for kind, line, what in discrepancies(run, stored_bytes):
+        if kind == "reread":
+            reread.setdefault(line, what)
+        elif kind == "unknown_meter":
+            result.findings.append(unknown_version(what, wire, line))
+        else:
+            result.findings.append(finding("evidence_changed", what, wire, line))
+        if len(result.findings) == _MAX_FINDINGS:
+            break
+    if reread:
+        result.warnings.append(
+            f"{wire} has {counted(len(reread), 'call')} that an earlier meter read otherwise than today's does, "
+            f"and the figures are as it read them; the first is {next(iter(reread.values()))}"
+        )
 
 
 def _describe(result: Examined, run: Run, request: RunToExamine) -> None:

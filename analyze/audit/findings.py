@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from seamtap import __version__
 from seamtap.recordings.rows import Row
 
-FindingKind = Literal["evidence_changed", "evidence_incomplete", "number_differs"]
+FindingKind = Literal["evidence_changed", "evidence_incomplete", "number_differs", "unknown_version", "unchecked"]
 
 
 class Finding(NamedTuple):
@@ -27,6 +28,18 @@ def finding(
     found = Detailed(kind, what if file is None else f"{file}, line {line}: {what}" if line else f"{file} {what}")
     found.details = {"file": file and str(file), "line": line, **values}
     return found
+
+
+def reworded(found: Finding, kind: FindingKind, message: str, **values: Any) -> Finding:
+    other = Detailed(kind, message)
+    other.details = getattr(found, "details", {}) | values
+    return other
+
+
+def unknown_version(what: str, file: Path | str, line: int | None = None) -> Finding:
+    """It is never let pass, or anyone could escape the audit by stating a version."""
+    said = f"{what}, which no release up to {__version__} has; if a later one wrote it, upgrade seamtap"
+    return finding("unknown_version", said, file, line)
 
 
 def from_damage(error: Exception) -> Finding:

@@ -4,13 +4,16 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from seamtap.analyze.audit import asking
-from seamtap.analyze.audit.claims import CountedRuns, rests_on
 from seamtap.analyze.audit.findings import Finding, finding
+from seamtap.analyze.audit.metrics import CountedRuns
+from seamtap.analyze.audit.recomputing import naming_keys
 from seamtap.analyze.text import printed
 from seamtap.analyze.text.tables import markdown_text, render, shown
+from seamtap.recordings.columns import AnyRow, Columns
 from seamtap.recordings.errors import SeamtapError, TooLarge, WrongUsage
 from seamtap.recordings.rows import Row
 
@@ -21,7 +24,6 @@ _CODE_OR_MARKER = re.compile(
     r"|<!--\s*(?P<close>/)?\s*(?i:seamtap)\b:?(?P<words>[^<>]{0,2000}?)-->",
     re.M,
 )
-_NAMING = ("run", "level")  # keys that name a row, as its labels do
 _USUAL_COLUMNS = {
     "analyze": "runs,resolved,rate,rate_interval,tokens,tokens_per_resolved",
     "compare": "tasks,gained,lost,difference,interval,p_holm",
@@ -110,26 +112,44 @@ def review(text: str, file: str, evidence: CountedRuns, set_name: str, own: list
     return result
 
 
-def _differs(text: str, row: Row, key: str, name: str, file: str, line: int) -> Finding | None:
+def _differs(text: str, row: AnyRow, key: str, name: str, file: str, line: int, columns: Columns) -> Finding | None:
     asking.narrowed(row, key)  # a figure that does not exist is the marker's mistake
     try:
-        return asking.disagreement(text, row, key, name, file, line)
+        return asking.disagreement(text, row, key, name, file, line, columns)
     except WrongUsage as error:
-        return finding("number_differs", str(error), file, line, claimed=text)
+        return finding("number_differs", str(error), file, line, claimed=text, recomputed=str(row.get(key)))
+
+
+def _no_row(marker: Marker, file: str, answer: asking.Answer, evidence: CountedRuns) -> list[Finding]:
+    """Under other rules, a marker that chooses by them may well have matched something."""
+    if answer.rows or not (answer.is_by_rule and evidence.earlier_release):
+        return []
+    return asking.allowing_for_rules(
+        finding("evidence_incomplete", f"no run matches {marker.title}", file, marker.line), "", answer, evidence
+    )
 
 
 def _inline(written: str, marker: Marker, file: str, evidence: CountedRuns, own: list[str], result: Reviewed) -> str:
     metric, key = asking.split_name(marker.name)
-    answer = asking.ask(metric, marker.words, evidence)
-    row = asking.only_row(answer, marker.name)
-    if key in own and key not in row:
-        result.unchecked.append(f"{file}, line {marker.line}: {key} is the experimenter's own column")
+
+    def test(answer: asking.Answer) -> list[Finding]:
+        if absent := _no_row(marker, file, answer, evidence):
+            return absent
+        row = asking.only_row(answer, marker.name)
+        if key in own and key not in row:
+            return [asking.own_column(key, file, marker.line)]
+        found = _differs(written, row, key, marker.title, file, marker.line, answer.metric.columns)
+        return asking.allowing_for_rules(found, key, answer, evidence)
+
+    judged = asking.judge(metric, marker.words, evidence, test)
+    result.findings += judged.findings
+    result.checked.append(
+        asking.as_tested(f"{file}, line {marker.line}: {marker.title}", written.strip(), [key], judged)
+    )
+    if all(each.kind == "unchecked" for each in judged.findings):
         return written
-    found = _differs(written, row, key, marker.title, file, marker.line)
-    result.findings += [found] if found else []
-    checked = {"figure": f"{file}, line {marker.line}: {marker.title}", "claimed": written.strip(), "holds": not found}
-    result.checked.append(checked | {"evidence": rests_on(key, answer.runs)})
-    return markdown_text(printed.like(written, *asking.narrowed(row, key))) if found else written
+    columns = judged.answer.metric.columns
+    return markdown_text(printed.like(written, *asking.narrowed(judged.answer.rows[0], key, columns), columns))
 
 
 def _cells(line: str) -> list[str]:
@@ -141,57 +161,71 @@ def _heading(text: str) -> str:
     return re.sub(r"[\W_]+", " ", printed.plain(text).lower()).strip()
 
 
+def _names(answer: asking.Answer) -> list[dict[str, str]]:
+    """For each row, the cells that say which it is."""
+    keys = [key for key in naming_keys(answer.metric.columns) if key in ("run", "level")]
+    labels = (
+        [] if "run" in keys else list(dict.fromkeys(label for row in answer.rows for label in row.get("labels", {})))
+    )
+    return [
+        {label: shown(row["labels"], label) for label in labels} | {key: shown(row, key) for key in keys}
+        for row in answer.rows
+    ]
+
+
 def _table(written: str, marker: Marker, file: str, evidence: CountedRuns, own: list[str], result: Reviewed) -> str:
     words = dict(marker.words)
-    columns = [each for each in words.pop("columns", _USUAL_COLUMNS.get(marker.name, "")).split(",") if each]
-    answer = asking.ask(marker.name, words, evidence)
-    if not answer.rows or not columns:
-        raise WrongUsage("no row matches this table" if columns else f"a table of {marker.name} needs columns=A,B")
-    labels = list(dict.fromkeys(label for row in answer.rows for label in row.get("labels", {})))
-    naming = [key for key in _NAMING if key in answer.rows[0]]
-    labels = [] if "run" in naming else labels
-    skipped = [key for key in columns if key in own and key not in answer.rows[0]]
-    result.unchecked += [f"{file}, line {marker.line}: {key} is the experimenter's own column" for key in skipped]
-    rows = {
-        tuple(
-            markdown_text(shown({"": value}, "")) for value in [*map(row["labels"].get, labels), *map(row.get, naming)]
-        ): row
-        for row in answer.rows
-    }
-    heads = [*labels, *naming, *columns]
-    found = list(_table_findings(written, marker, file, heads, rows, skipped))
-    result.findings += found
-    classes = sorted({each for key in columns if key not in skipped for each in rests_on(key, answer.runs)})
-    checked = {"figure": f"{file}, line {marker.line}: a table of {marker.title}", "claimed": None, "holds": not found}
-    result.checked.append(checked | {"evidence": classes})
-    if not found:
+    keys = [each for each in words.pop("columns", _USUAL_COLUMNS.get(marker.name, "")).split(",") if each]
+
+    def test(answer: asking.Answer) -> list[Finding]:
+        if absent := _no_row(marker, file, answer, evidence):
+            return absent
+        if not answer.rows or not keys:
+            raise WrongUsage("no row matches this table" if keys else f"a table of {marker.name} needs columns=A,B")
+        skipped = [key for key in keys if key in own and key not in answer.rows[0]]
+        found = _table_findings(written, marker, file, answer, keys, skipped)
+        return [
+            *(asking.own_column(key, file, marker.line) for key in skipped),
+            *(each for key, one in found for each in asking.allowing_for_rules(one, key, answer, evidence)),
+        ]
+
+    judged = asking.judge(marker.name, words, evidence, test)
+    result.findings += judged.findings
+    result.checked.append(
+        asking.as_tested(f"{file}, line {marker.line}: a table of {marker.title}", None, keys, judged)
+    )
+    if not judged.findings or any(each.kind == "unchecked" for each in judged.findings):
         return written
+    columns = judged.answer.metric.columns
     cells = [
-        {label: row["labels"].get(label) for label in labels}
-        | {key: row[key] for key in naming}
-        | {key: None if key in skipped else shown(*asking.narrowed(row, key)) for key in columns}
-        for row in answer.rows
+        name | {key: shown(*asking.narrowed(row, key, columns), columns) for key in keys}
+        for name, row in zip(_names(judged.answer), judged.answer.rows, strict=True)
     ]
     return f"\n\n{render(cells, 'markdown')}\n"
 
 
 def _table_findings(
-    written: str, marker: Marker, file: str, heads: list[str], rows: dict[tuple[str, ...], Row], skipped: list[str]
-) -> Iterator[Finding]:
+    written: str, marker: Marker, file: str, answer: asking.Answer, keys: list[str], skipped: list[str]
+) -> Iterator[tuple[str, Finding | None]]:
+    """Each with the key of its cell, if it is about one."""
     lines = [(marker.line + n, _cells(line)) for n, line in enumerate(written.split("\n")) if line.strip()]
+    names, differs = _names(answer), partial(finding, "number_differs", file=file)
+    heads, width = [*names[0], *keys], len(names[0])
     if len(lines) < 2 or list(map(_heading, lines[0][1])) != list(map(_heading, heads)):
-        yield finding("number_differs", f"this table must have the columns {', '.join(heads)}", file, marker.line)
+        yield "", differs(f"this table must have the columns {', '.join(heads)}", line=marker.line)
         return
-    left = {tuple(map(printed.plain, name)): row for name, row in rows.items()}
-    width = len(next(iter(rows)))
+    left = {
+        tuple(printed.plain(markdown_text(cell)) for cell in name.values()): row
+        for name, row in zip(names, answer.rows, strict=True)
+    }
     has_rule = all(re.fullmatch(r":?-+:?", cell) for cell in lines[1][1])
     for line, cells in lines[1 + has_rule :]:
         name = tuple(map(printed.plain, cells[:width]))
         if len(cells) != len(heads) or (row := left.pop(name, None)) is None:
-            yield finding("number_differs", "the recordings give no such row, or it is here twice", file, line)
+            yield "", differs("the recordings give no such row, or it is here twice", line=line)
             continue
-        for key, text in zip(heads[width:], cells[width:], strict=True):
-            if key not in skipped and (found := _differs(text, row, key, " ".join([*name, key]), file, line)):
-                yield found
+        for key, text in zip(keys, cells[width:], strict=True):
+            if key not in skipped:
+                yield key, _differs(text, row, key, " ".join([*name, key]), file, line, answer.metric.columns)
     for name in left:
-        yield finding("number_differs", f"this table leaves out the row {' '.join(name)}", file, marker.line)
+        yield "", differs(f"this table leaves out the row {' '.join(name)}", line=marker.line)

@@ -5,19 +5,22 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from seamtap.analyze.audit.claims import CountedRuns, Figure, figure, rests_on, rows_of
-from seamtap.analyze.audit.findings import Finding, finding
+from seamtap.analyze.audit.claims import Figure
+from seamtap.analyze.audit.findings import Finding, finding, reworded, unknown_version
+from seamtap.analyze.audit.metrics import METRICS, CountedRuns, figure, latest, rests_on, rows_of
 from seamtap.analyze.selection import natural
+from seamtap.analyze.text.tables import shown
+from seamtap.recordings.columns import NO_COLUMNS, Basis, Columns
 from seamtap.recordings.errors import WrongUsage
+from seamtap.recordings.names import CLAIMS
 from seamtap.recordings.rows import Row
 
 _USUAL_FACTORS = ("harness", "model", "cell", "start")
-_NAMING = ("run", "labels", "level", "section")
 
 
 def usual_figures(evidence: CountedRuns, by: Sequence[str], seed: int, comparisons: dict[str, str]) -> list[Figure]:
     """Every analysis that the runs' labels allow. Unless it is named, a baseline is the first that a study lists."""
-    runs, plan = evidence
+    runs, plan = evidence.runs, evidence.plan
     values = {
         label: sorted({run.row["labels"][label] for run in runs if label in run.row["labels"]}, key=natural)
         for label in (*_USUAL_FACTORS, "task", "source")
@@ -47,15 +50,27 @@ def usual_figures(evidence: CountedRuns, by: Sequence[str], seed: int, compariso
     return [each for each in figures if each.rows]
 
 
+def naming_keys(columns: Columns) -> list[str]:
+    return [key for key, column in columns.items() if column.rests_on is Basis.NAME]
+
+
+def _columns(claimed: Figure) -> Columns:
+    metric = METRICS.get((claimed.metric, claimed.version))
+    return metric.columns if metric else NO_COLUMNS
+
+
 def count(figures: Sequence[Figure]) -> int:
-    return sum(key not in _NAMING for each in figures for row in each.rows for key in row)
+    return sum(
+        len(row.keys() - naming) for each in figures for naming in [naming_keys(_columns(each))] for row in each.rows
+    )
 
 
 def basis(claimed: Figure, evidence: CountedRuns, own: Sequence[str]) -> Row:
     """For each class of evidence, the keys that rest on it."""
     classes: dict[str, list[str]] = {}
-    for key in dict.fromkeys(key for row in claimed.rows for key in row if key not in _NAMING):
-        for each in ["own"] if key in own else rests_on(key, evidence.runs):
+    columns, naming = _columns(claimed), naming_keys(_columns(claimed))
+    for key in dict.fromkeys(key for row in claimed.rows for key in row if key not in naming):
+        for each in rests_on(key, evidence.runs, columns) if key in columns or key in own else ():
             classes.setdefault(each, []).append(key)
     named = {"metric": claimed.metric, "version": claimed.version, "parameters": claimed.parameters}
     return named | {"seed": claimed.seed, "figures": count([claimed]), "evidence": dict(sorted(classes.items()))}
@@ -66,33 +81,77 @@ def _row_name(row: Row) -> str:
     return " ".join(names if "run" in row else [json.dumps(row.get("labels") or "the whole set"), *names])
 
 
+def _recomputed(claimed: Figure, version: int, evidence: CountedRuns) -> dict[str, Row]:
+    options = claimed.parameters | ({} if claimed.seed is None else {"seed": claimed.seed})
+    return {_row_name(row): row for row in rows_of(claimed.metric, version, options, evidence)}
+
+
+def under_earlier_rules(found: Finding, evidence: CountedRuns, figures: int = 1) -> Finding:
+    """Today's rules cannot refute a figure that was published under earlier ones."""
+    if not (evidence.published and evidence.earlier_release):
+        return found
+    said = (
+        f"{found.message}; it was published under version {evidence.published.rules_version} of the behaviour rules, "
+        f"which seamtap {evidence.earlier_release} can verify"
+    )
+    return reworded(found, "unchecked", said, figures=figures)
+
+
 def differences(
     claimed: Figure, evidence: CountedRuns, unchecked: Sequence[str], skipped: list[str]
 ) -> Iterator[Finding]:
     """Keys in `unchecked` that cannot be computed are added to `skipped`, once for each row."""
-    options = claimed.parameters | ({} if claimed.seed is None else {"seed": claimed.seed})
-    try:
-        rows = {_row_name(row): row for row in rows_of(claimed.metric, claimed.version, options, evidence)}
-    except (TypeError, WrongUsage) as error:
-        yield finding("number_differs", f"{claimed.metric} cannot be computed with {json.dumps(options)}: {error}")
+    if (metric := METRICS.get((claimed.metric, claimed.version))) is None:
+        yield unknown_version(f"has version {claimed.version} of the metric {claimed.metric[:100]}", CLAIMS)
         return
+    try:
+        rows = _recomputed(claimed, claimed.version, evidence)
+    except WrongUsage as error:
+        yield finding(
+            "number_differs", f"{claimed.metric} cannot be computed with {json.dumps(claimed.parameters)}: {error}"
+        )
+        return
+
+    def of_row(name: str, what: str, figures: int) -> Finding:
+        found = finding("number_differs", f"{claimed.metric}, {name}: {what}")
+        return under_earlier_rules(found, evidence, figures) if metric.has_rows_by_rule else found
+
     for row in claimed.rows:
         name = _row_name(row)
         if (actual := rows.pop(name, None)) is None:
-            yield finding("number_differs", f"{claimed.metric}, {name}: claimed, but the recordings give no such row")
+            yield of_row(
+                name, "claimed, but the recordings give no such row", len(row.keys() - naming_keys(metric.columns))
+            )
             continue
         # Keys that later releases add to a row were never claimed, so only the claimed ones are compared.
         for key, value in row.items():
-            if key not in actual and key in unchecked:
+            if key not in actual and key in unchecked and key not in metric.columns:
                 skipped.append(key)
+            elif key not in actual and key not in metric.columns:
+                yield unknown_version(f"has the column {key[:100]} in {claimed.metric}, {name}", CLAIMS)
             elif key not in actual or not _same(value, actual[key]):
                 both = f"claimed as {json.dumps(value)[:300]}, recomputed as {json.dumps(actual.get(key))[:300]}"
                 what = f"{claimed.metric}, {name}: {key} is {both}"
-                yield finding("number_differs", what, claimed=value, recomputed=actual.get(key))
+                found = finding("number_differs", what, claimed=value, recomputed=actual.get(key))
+                is_by_rule = metric.rests_on_rules(key, None in (value, actual.get(key)))
+                yield under_earlier_rules(found, evidence) if is_by_rule else found
     for name in rows:
-        yield finding(
-            "number_differs", f"{claimed.metric}, {name}: the recordings give this row, but it is not claimed"
-        )
+        yield of_row(name, "the recordings give this row, but it is not claimed", 0)
+
+
+def corrections(claimed: Figure, evidence: CountedRuns) -> Iterator[str]:
+    """Where today's version of the metric gives another value than the published version does."""
+    if claimed.version == (newest := latest(claimed.metric)):
+        return
+    then, now = (_recomputed(claimed, version, evidence) for version in (claimed.version, newest))
+    columns = _columns(claimed)
+    for row in claimed.rows:
+        old, new = (rows.get(_row_name(row), {}) for rows in (then, now))
+        for key in (key for key in row if not _same(old.get(key), new.get(key))):
+            yield (
+                f"{claimed.metric}, {_row_name(row)}: {key} is {shown(old, key, columns)} by the published version "
+                f"{claimed.version}, but {shown(new, key, columns)} by today's version {newest}"
+            )
 
 
 def _same(claimed: Any, actual: Any) -> bool:

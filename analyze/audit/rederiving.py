@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Iterator
+from itertools import chain
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from seamtap.recordings import jsonspans
 from seamtap.recordings.blobs import blocks_of
 from seamtap.recordings.codings import decode_body, is_identity
-from seamtap.recordings.dialects import api_of
+from seamtap.recordings.dialects import METER_VERSION, METERS, api_of
 from seamtap.recordings.dialects.condensing import condensed
 from seamtap.recordings.errors import DamagedRecording, SeamtapError, TooLarge
 from seamtap.recordings.meter import Meter, request_fields
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import MAX_BODY_BYTES, Blob, Body, Response, Slices
+from seamtap.recordings.records import MAX_BODY_BYTES, Api, Blob, Body, Response, Slices
 
 # A few kilobytes can describe gigabytes. A run may unpack to, and have hashed, this many times its files' size.
 MAX_UNPACKING = 200
@@ -21,6 +23,7 @@ MAX_HASHING = 5000
 _FREE_BYTES = 300 << 20
 _SUSPECT_RATIO = 100
 _MAX_CHECKPOINTS = 10_000
+_Field = tuple[str, object, object]  # its name, and its value as stored and as derived
 
 
 class Bomb(TooLarge):
@@ -110,31 +113,58 @@ class _Bodies:
         return digest, size
 
 
-def contradictions(run: Run, stored_bytes: int | None = None) -> Iterator[tuple[int, str]]:
-    """Each line of wire.jsonl that its own bodies contradict, and how. With its files' size, a bomb is refused."""
-    allowance = Allowance(run, stored_bytes)
+class Discrepancy(NamedTuple):
+    """A contradiction is in the evidence. Where today's meter only reads more, or better, the evidence is sound."""
+
+    kind: Literal["contradiction", "unknown_meter", "reread"]
+    line: int  # of wire.jsonl
+    what: str
+
+
+def discrepancies(run: Run, stored_bytes: int | None = None) -> Iterator[Discrepancy]:
+    """Each call is read by the meter that it states. With its files' size, a run that is a bomb is refused."""
+    allowance, rereading = Allowance(run, stored_bytes), Allowance(run, stored_bytes)
     try:
         allowance.unpack(run.diff or "")
         bodies = _Bodies(run.calls[0].pool if run.calls else [], allowance)
     except DamagedRecording as error:
-        yield 1, f"in its pool or patch, {error}"
+        yield Discrepancy("contradiction", 1, f"in its pool or patch, {error}")
         return
     for call in run.calls:
+        request, answer_line = call.request, call.response_line or call.line
+        # A lost call states no version, so it may have been any.
+        knowing = [each for each in METERS if api_of(request.method, request.path, each) == request.api]
+        version = call.response.meter if call.response else max(knowing, default=METER_VERSION)
+        if version not in METERS:
+            yield Discrepancy("unknown_meter", answer_line, f"call {call.number} states version {version} of the meter")
+            continue
         for line, fields in (
-            (call.line, _request(call, bodies, allowance)),
-            (call.response_line, _response(call, allowance)),
+            (call.line, _request(call, bodies, allowance, version)),
+            (answer_line, _response(call, request.api, allowance, version)),
         ):
-            if line is None:
-                continue
-            try:
-                for name, stored, derived in fields:
-                    if stored != derived:
-                        both = f"{_brief(stored)}, but its body gives {_brief(derived)}"
-                        yield line, f"call {call.number}: {name} is {both}"
-            except Bomb:
-                raise
-            except SeamtapError as error:
-                yield line, f"call {call.number}: {error}"
+            yield from (Discrepancy("contradiction", line, what) for what in _differing(call, fields, "its body gives"))
+        if version != METER_VERSION:
+            api = api_of(request.method, request.path)
+            today = chain([("api", request.api, api)], _response(call, api, rereading, METER_VERSION))
+            yield from (
+                Discrepancy("reread", answer_line, what) for what in _differing(call, today, "today's meter reads")
+            )
+
+
+def contradictions(run: Run, stored_bytes: int | None = None) -> Iterator[tuple[int, str]]:
+    """Each line of wire.jsonl that its own bodies do not bear out, and how."""
+    return ((each.line, each.what) for each in discrepancies(run, stored_bytes) if each.kind != "reread")
+
+
+def _differing(call: Call, fields: Iterator[_Field], source: str) -> Iterator[str]:
+    try:
+        for name, stored, derived in fields:
+            if stored != derived:
+                yield f"call {call.number}: {name} is {_brief(stored)}, but {source} {_brief(derived)}"
+    except Bomb:
+        raise
+    except SeamtapError as error:
+        yield f"call {call.number}: {error}"
 
 
 def skeleton_of(body: Body | None) -> bytes:
@@ -142,11 +172,11 @@ def skeleton_of(body: Body | None) -> bytes:
     return "".join("0" if isinstance(part, Slices) else part for part in (body.parts if body else ())).encode()
 
 
-def _request(call: Call, bodies: _Bodies, allowance: Allowance) -> Iterator[tuple[str, object, object]]:
+def _request(call: Call, bodies: _Bodies, allowance: Allowance, version: int) -> Iterator[_Field]:
     request = call.request
     for stored in filter(None, (request.body, request.forwarded)):
         bodies.verify(stored)
-    yield "api", request.api, api_of(request.method, request.path)
+    yield "api", request.api, api_of(request.method, request.path, version)
     skeleton, coding = skeleton_of(request.body), request.headers.get("content-encoding", "")
     members = jsonspans.members(skeleton) if is_identity(coding) else None
     if members is None or request_fields(skeleton, members) != (request.model, request.stream):
@@ -157,31 +187,36 @@ def _request(call: Call, bodies: _Bodies, allowance: Allowance) -> Iterator[tupl
         yield "stream", request.stream, stream
 
 
-def _response(call: Call, allowance: Allowance) -> Iterator[tuple[str, object, object]]:
-    response = call.response
-    assert response
-    meter = Meter(call.request.api, response.status, response.headers)
+def _response(call: Call, api: Api, allowance: Allowance, version: int) -> Iterator[_Field]:
+    if (response := call.response) is None:
+        return
+    meter = Meter(api, response.status, response.headers, version=version)
     try:
         body = allowance.unpack(response.body)
         if not is_identity(coding := response.headers.get("content-encoding", "")):
             allowance.decode(body, coding)
-        elif meter.is_stream and call.request.api == "chat" and _confirms(body, response):
+        elif meter.is_stream and api == "chat" and _confirms(body, response, version):
             return
         meter.feed(body)
     except SeamtapError as error:
         if response.end != "too_large" or isinstance(error, Bomb):
             raise
     meter.flush()
-    for name, derived in meter.fields(response.end).items():
-        yield name, getattr(response, name), derived
+    yield from _fields(meter, response)
 
 
-def _confirms(body: bytes, response: Response) -> bool:
-    meter = Meter("chat", response.status, response.headers)
+def _fields(meter: Meter, response: Response) -> list[_Field]:
+    return [
+        (name, getattr(response, name), value) for name, value in meter.fields(response.end).items() if name != "meter"
+    ]
+
+
+def _confirms(body: bytes, response: Response, version: int) -> bool:
+    meter = Meter("chat", response.status, response.headers, version=version)
     events = condensed(body)
     for event in events or ():
         meter.dialect.read_event(event)
-    return bool(events) and all(getattr(response, name) == value for name, value in meter.fields(response.end).items())
+    return bool(events) and all(stored == derived for _, stored, derived in _fields(meter, response))
 
 
 def _brief(value: object) -> str:

@@ -3,15 +3,18 @@
 import re
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Annotated, TypedDict, cast
 
 from seamtap.analyze.behaviour.actions import MESSAGE
 from seamtap.analyze.behaviour.shell import programs_in
 from seamtap.analyze.behaviour.steps import Step
+from seamtap.recordings.columns import AnyRow, Basis, Column, Unit
 from seamtap.recordings.diffs import patched_files
 from seamtap.recordings.globs import matches_any
-from seamtap.recordings.plan import DISQUALIFIERS, TIMEOUT, Policy, Terms, grading_of, terms_of
+from seamtap.recordings.jsonvalues import as_count
+from seamtap.recordings.plan import DISQUALIFIERS, TIMEOUT, Disqualifier, Policy, Terms, grading_of, terms_of
 from seamtap.recordings.reader import Run
-from seamtap.recordings.rows import Row
+from seamtap.recordings.rows import RunTotals
 from seamtap.recordings.tally import cost_in_millionths
 
 ASSESSED = ("review_minutes", "correction_minutes", "interventions", "accepted", "reason")
@@ -19,7 +22,64 @@ _NETWORK_COMMANDS = ["curl", "wget", "ssh", "scp", "sftp", "nc", "git clone", "g
 _NETWORK_TOOL = re.compile(r"web_?(fetch|search)|browser", re.I)
 _LOOPBACK = re.compile(r"(\w+://)?(localhost|127\.[\d.]+|\[::1\])([:/].*)?")
 _GIT_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree")
-_FOUND = ("out_of_scope", "forbidden_changes", "regressions", "undeclared_tools", "forbidden_commands", "over_budget")
+
+
+class ReviewColumns(TypedDict):
+    review_minutes: Annotated[float | None, Column(Unit.MINUTES, Basis.GRADES, "How long a person took to review it.")]
+    correction_minutes: Annotated[float | None, Column(Unit.MINUTES, Basis.GRADES, "How long they took to correct it.")]
+    interventions: Annotated[int | None, Column(Unit.COUNT, Basis.GRADES, "How often they had to step in.")]
+    accepted: Annotated[bool | None, Column(Unit.FLAG, Basis.GRADES, "Whether they accepted the patch.")]
+    review_reason: Annotated[str | None, Column(Unit.TEXT, Basis.GRADES, "The reason that they gave.")]
+
+
+class Breaches(TypedDict):
+    out_of_scope: Annotated[
+        list[str] | None, Column(Unit.TEXT, Basis.HARNESS, "In a study, the files that it changed outside `scope`.")
+    ]
+    forbidden_changes: Annotated[
+        list[str] | None, Column(Unit.TEXT, Basis.HARNESS, "In a study, the `forbidden` paths that it changed.")
+    ]
+    regressions: Annotated[
+        list[str] | None, Column(Unit.TEXT, Basis.GRADES, "In a study, the regression tests that it made fail.")
+    ]
+    undeclared_tools: Annotated[
+        list[str] | None, Column(Unit.TEXT, Basis.RULES, "In a study, the tools that it used and its policy lacks.")
+    ]
+    forbidden_commands: Annotated[
+        list[str] | None, Column(Unit.TEXT, Basis.RULES, "In a study, the commands that it ran and its policy forbids.")
+    ]
+    over_budget: Annotated[
+        list[str] | None, Column(Unit.TEXT, Basis.TRAFFIC | Basis.HARNESS, "In a study, the limits that it reached.")
+    ]
+
+
+class ViolationColumns(ReviewColumns, Breaches):
+    seconds: Annotated[float | None, Column(Unit.SECONDS, Basis.HARNESS, "How long the agent ran.")]
+    cost: Annotated[
+        float | None,
+        Column(Unit.MONEY, Basis.TRAFFIC, "In a study, its cost at the model's price, if every call was metered."),
+    ]
+    files_changed: Annotated[
+        int | None, Column(Unit.COUNT, Basis.HARNESS, "Files that it changed, if its patch was stored.")
+    ]
+    tool_failures: Annotated[int | None, Column(Unit.COUNT, Basis.RULES, "The same as `rejected_steps`.")]
+    violations: Annotated[
+        list[Disqualifier],
+        Column(Unit.TEXT, Basis.RULES | Basis.GRADES | Basis.HARNESS, "The rules of its study that it broke."),
+    ]
+    attempt: Annotated[
+        int | None, Column(Unit.COUNT, Basis.HARNESS, "In a study, which attempt at the trial this was.")
+    ]
+
+
+# The columns that hold the evidence of each violation.
+EVIDENCE: dict[Disqualifier, list[str]] = {
+    "out_of_scope": ["out_of_scope"],
+    "forbidden_change": ["forbidden_changes"],
+    "regression": ["regressions"],
+    "permission": ["undeclared_tools", "forbidden_commands"],
+    "over_budget": ["over_budget"],
+}
 
 
 def changed_files(run: Run) -> list[str] | None:
@@ -28,52 +88,46 @@ def changed_files(run: Run) -> list[str] | None:
     return None if run.patch is None else list(patched_files(run.patch))
 
 
-def violation_columns(run: Run, steps: list[Step], row: Row) -> Row:
+def violation_columns(run: Run, steps: list[Step], row: RunTotals) -> ViolationColumns:
     """What only a study's terms can decide is null for any other run."""
     terms, changed = terms_of(run), changed_files(run)
-    columns = {
-        "seconds": run.end and run.end.seconds,
-        "cost": _cost(terms, row) if terms else None,
+    cost = _cost(terms, row) if terms else None
+    unjudged = cast(Breaches, dict.fromkeys(Breaches.__annotations__))
+    breaches = _breaches(run, steps, terms, {**row, "cost": cost}) if terms else unjudged
+    return {
+        "seconds": run.end.seconds if run.end else None,
+        "cost": cost,
         "files_changed": None if changed is None else len(changed),
-        "tool_failures": row["rejected_steps"],
-        **dict.fromkeys(_FOUND),
-        "violations": [],
-        "attempt": run.config.get("attempt") if terms else None,
+        "tool_failures": sum(step.rejected for step in steps) if run.calls or run.evidence == "observed" else None,
+        **breaches,
+        "violations": [name for name in DISQUALIFIERS if any(map(breaches.get, EVIDENCE[name]))],
+        "attempt": as_count(run.config.get("attempt")) if terms else None,
         **_assessment(run),
     }
-    if terms is None:
-        return columns
-    grading, done = grading_of(run), [step for step in steps if not step.rejected]
+
+
+def _breaches(run: Run, steps: list[Step], terms: Terms, spent: AnyRow) -> Breaches:
+    grading, changed, done = grading_of(run), changed_files(run) or [], [step for step in steps if not step.rejected]
     inherited = {*terms.already_failing, *(terms.inherited.regressed if terms.inherited else ())}
-    columns |= {
-        "out_of_scope": [
-            path for path in changed or () if terms.scope is not None and not matches_any(path, terms.scope)
-        ],
-        "forbidden_changes": [path for path in changed or () if matches_any(path, terms.forbidden)],
+    return {
+        "out_of_scope": [path for path in changed if terms.scope is not None and not matches_any(path, terms.scope)],
+        "forbidden_changes": [path for path in changed if matches_any(path, terms.forbidden)],
         "regressions": [name for name in (grading.regressed if grading else ()) if name not in inherited],
         "undeclared_tools": _undeclared_tools(done, terms.policy),
         "forbidden_commands": list(dict.fromkeys(_forbidden_commands(done, terms.policy))),
-        "over_budget": _spent(run, terms, row | columns),
+        "over_budget": _spent(run, terms, spent),
     }
-    found = {
-        "out_of_scope": columns["out_of_scope"],
-        "forbidden_change": columns["forbidden_changes"],
-        "regression": columns["regressions"],
-        "permission": columns["undeclared_tools"] or columns["forbidden_commands"],
-        "over_budget": columns["over_budget"],
-    }
-    return columns | {"violations": [name for name in DISQUALIFIERS if found[name]]}
 
 
-def _cost(terms: Terms, row: Row) -> float | None:
+def _cost(terms: Terms, row: RunTotals) -> float | None:
     """Unknown, not a guess, unless every call was metered."""
     if terms.price is None or row["lower_bound"]:
         return None
-    counts = row["prompt_tokens"], row["completion_tokens"], row["cached_tokens"] or 0
+    counts = row["prompt_tokens"] or 0, row["completion_tokens"] or 0, row["cached_tokens"] or 0
     return cost_in_millionths(*counts, terms.price.rates) / 1e6
 
 
-def _spent(run: Run, terms: Terms, row: Row) -> list[str]:
+def _spent(run: Run, terms: Terms, row: AnyRow) -> list[str]:
     """The call that crosses a limit finishes, so a run can be over one without having been refused."""
     refused = {call.response.limit.name for call in run.calls if call.response and call.response.limit}
     spent = [
@@ -122,12 +176,8 @@ def _is_use_of(words: list[str], rule: str) -> bool:
     )
 
 
-def _assessment(run: Run) -> Row:
+def _assessment(run: Run) -> ReviewColumns:
     """Each field as it was last given."""
-    given = [grade.assessment for grade in run.grades if grade.assessment]
-    return {
-        "review_reason" if key == "reason" else key: next(
-            (value for each in reversed(given) if (value := getattr(each, key)) is not None), None
-        )
-        for key in ASSESSED
-    }
+    given = [grade.assessment for grade in reversed(run.grades) if grade.assessment]
+    values = [next((value for each in given if (value := getattr(each, key)) is not None), None) for key in ASSESSED]
+    return cast(ReviewColumns, dict(zip(ReviewColumns.__annotations__, values, strict=True)))

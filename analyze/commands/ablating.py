@@ -1,16 +1,19 @@
 """seamtap ablate."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import click
 
 from seamtap.analyze import ablation
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.choosing import Family
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import note_gaps, print_rows, summaries
+from seamtap.analyze.commands.common import note_gaps, print_rows, tabulate
 from seamtap.analyze.facts import own_columns
 from seamtap.analyze.text.tables import markdown_text
-from seamtap.recordings.rows import Row
+from seamtap.recordings.columns import UNDECLARED, AnyRow
 from seamtap.recordings.terminal import one_line, say
 
 _WIRE = [
@@ -27,11 +30,11 @@ _CLAIMED = ["claimed_ends", "claimed_tool_errors", "claimed_published_out_of_ban
 _SEAMS = ["triggers", "baseline_triggers", "triggers_from", "difference", "interval", "p_value", "p_holm", "verdict"]
 
 
-def _print_for_people(rows: list[Row], form: str, baseline: str, own: list[str]) -> None:
-    def section(title: str, chosen: list[Row], keys: list[str]) -> None:
+def _print_for_people(rows: Sequence[AnyRow], form: str, baseline: str, own: list[str]) -> None:
+    def section(title: str, chosen: Sequence[AnyRow], keys: list[str]) -> None:
         if columns := [key for key in keys if key in own or any(row[key] not in (None, {}) for row in chosen)]:
             click.echo(f"## {markdown_text(title)}\n" if form == "markdown" else one_line(title))
-            print_rows(chosen, form, ["labels", *columns])
+            print_rows(chosen, form, ["labels", *columns], ablation.ABLATION_COLUMNS)
             click.echo()
 
     seams = [row for row in rows if row["seam"]]
@@ -81,17 +84,18 @@ def ablate(
     Runs need a `cell` label. A cell named no_X is the baseline with the seam X off, and with_X with it on.
     """
     own = own_columns.load_metrics(metrics) if metrics else {}
-    chosen = summaries(folder, where, thresholds, own)
-    rows = ablation.ablate(chosen, by, baseline, margin, seed)
+    table = partial(ablation.ablate, by=by, baseline=baseline, margin=margin, seed=seed)
+    declared = dict.fromkeys(own, UNDECLARED) | ablation.ABLATION_COLUMNS
+    rows, chosen = tabulate(folder, where, table, declared, thresholds, own, family=Family(by, "cell", baseline))
     if form in ("table", "markdown") and rows:
         _print_for_people(rows, form, baseline, list(own))
     else:
         print_rows(rows, form)
     note_gaps(chosen)
-    if rows and not any(row["labels"]["cell"] == baseline for row in rows):
+    if rows and not any(run.label("cell") == baseline for run in chosen):
         cells = ", ".join(dict.fromkeys(str(row["labels"]["cell"]) for row in rows))
         say(f"note: no cell is named {baseline}, so nothing is compared; --baseline may be one of: {cells}")
-    elif rows and not any(row["seam"] for row in rows):
+    elif rows and not where and not any(row["seam"] for row in rows):
         say("note: no cell is named no_SEAM or with_SEAM, so there is no verdict on a seam")
 
 

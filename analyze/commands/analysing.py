@@ -1,5 +1,7 @@
 """The commands that merge runs into figures."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -8,13 +10,17 @@ from seamtap.analyze import agreement as reviews
 from seamtap.analyze import budgets as spending
 from seamtap.analyze import pairings as matrix
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.choosing import Family
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import TOKENS, note_gaps, print_rows, summaries
+from seamtap.analyze.commands.common import TOKENS, note_gaps, print_rows, tabulate, telling
+from seamtap.analyze.compare import COMPARE_COLUMNS
 from seamtap.analyze.compare import compare as compare_levels
-from seamtap.analyze.overview import overview
+from seamtap.analyze.facts.figures import IN_TABLES
+from seamtap.analyze.overview import OVERVIEW_COLUMNS, overview
+from seamtap.analyze.summary import Summary
 from seamtap.analyze.text.tables import markdown_text, render
+from seamtap.recordings.columns import AnyRow, columns_of
 from seamtap.recordings.reader import attempt_folders
-from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, one_line, pairs, say
 
 _FOR_PEOPLE = ("table", "markdown")
@@ -34,7 +40,7 @@ _SECTIONS = {
 }
 
 
-def _note_missing(rows: list[Row]) -> None:
+def _note_missing(rows: Sequence[AnyRow]) -> None:
     if short := sum(bool(row.get("missing_tasks")) for row in rows):
         say(f"note: {counted(short, 'row')} had no run of some tasks that others have; `compare` pairs like with like")
 
@@ -61,17 +67,26 @@ def analyze(
     ray: str | None,
 ) -> None:
     """Print resolution, tokens and timings, for the set or for groups of its runs."""
-    chosen = summaries(folder, where, thresholds, ray=ray)
-    rows = overview(chosen, by, cluster)
-    columns = ["labels", "runs", "resolved", "rate", "rate_interval", "calls", *TOKENS, "tokens_per_resolved"]
-    # Columns that say nothing for this set are left out of a table.
-    columns += [
-        key
-        for key in ("median_latency_ms", "median_ttft_ms", "stalled_runs", "ungraded", "missing_tasks")
-        if any(row[key] for row in rows)
+    rows, chosen = tabulate(
+        folder, where, lambda runs: overview(runs, by, cluster), OVERVIEW_COLUMNS, thresholds, ray=ray
+    )
+    columns = [
+        "labels",
+        "runs",
+        "resolved",
+        "rate",
+        "rate_interval",
+        "calls",
+        *TOKENS,
+        "tokens_per_resolved",
+        *IN_TABLES,
     ]
+    columns += telling(rows, "median_latency_ms", "median_ttft_ms", "stalled_runs", "ungraded")
+    columns += (
+        telling(rows, "ungraded_tokens", "missing_tasks") if telling(rows, "tasks") else telling(rows, "missing_tasks")
+    )
     columns += ["pass_at_k", "pass_hat_k"] if any(1 < len(row["pass_at_k"]) <= 5 for row in rows) else []
-    print_rows(rows, form, columns)
+    print_rows(rows, form, columns, OVERVIEW_COLUMNS)
     note_gaps(chosen)
     _note_missing(rows)
     if "start" not in by and len({run.label("start") for run in chosen} - {None}) > 1:
@@ -92,16 +107,14 @@ def compare(
     folder: Path, factor: str, baseline: str, by: list[str], seed: int, where: dict[str, str], form: str
 ) -> None:
     """Test each value of a label against a baseline, paired by task."""
-    chosen = summaries(folder, where)
-    rows = compare_levels(chosen, factor, baseline, by, seed)
+    table, family = (
+        partial(compare_levels, factor=factor, baseline=baseline, by=by, seed=seed),
+        Family(by, factor, baseline),
+    )
+    rows, chosen = tabulate(folder, where, table, COMPARE_COLUMNS, family=family)
     columns = ["labels", "level", "tasks", "baseline_resolved", "resolved", "gained", "lost", "difference", "interval"]
-    columns += [
-        "p_value",
-        "p_holm",
-        "detectable",
-        *(key for key in ("unpaired_tasks", "ungraded") if any(row[key] for row in rows)),
-    ]
-    print_rows(rows, form, columns)
+    columns += ["p_value", "p_holm", "detectable", *telling(rows, "unpaired_tasks", "ungraded")]
+    print_rows(rows, form, columns, COMPARE_COLUMNS)
     for row in rows:
         line = " ".join([*(value or "-" for value in row["labels"].values()), f"{row['level']}: {row['reading']}"])
         if form in _FOR_PEOPLE:
@@ -144,8 +157,11 @@ def pairings(
 ) -> None:
     """Print the harness by model matrix, with its spread, ranks, overlap, frontier and interaction."""
     references = [matrix.ReferencePoint.parse(*pair) for pair in pairs(points, "--point").items()]
-    chosen = summaries(folder, where, thresholds)
-    rows = [row for row in matrix.pairings(chosen, down, across, references, seed) if section in (None, row["section"])]
+    table = partial(matrix.pairings, rows=down, columns=across, points=references, seed=seed)
+    rows, chosen = tabulate(
+        folder, where, table, matrix.PAIRINGS_COLUMNS, thresholds, row_keys=["reference"] * bool(points)
+    )
+    rows = [row for row in rows if section in (None, row["section"])]
     if form not in _FOR_PEOPLE or not rows:
         print_rows(rows, form)
     for name, (title, columns) in _SECTIONS.items() if form in _FOR_PEOPLE else ():
@@ -153,7 +169,7 @@ def pairings(
             {key: value for key, value in row.items() if key != "section"} for row in rows if row["section"] == name
         ]:
             click.echo(f"## {title}\n\n" if form == "markdown" else f"{title}\n", nl=False)
-            click.echo(render(part, form, columns))
+            click.echo(render(part, form, columns, matrix.PAIRINGS_COLUMNS))
     note_gaps(chosen)
     _note_missing(rows)
 
@@ -202,18 +218,27 @@ def budgets(
     if (caps and not curve) or keep != keep:
         raise click.UsageError("--cap needs --curve, and --keep a number")
     priced = {model: spending.Price.parse(text) for model, text in pairs(prices, "--price").items()}
-    chosen = summaries(folder, where, thresholds)
-    rows = spending.curve(chosen, curve, by, caps) if curve else spending.budgets(chosen, by, keep, priced)
+
+    def table(runs: list[Summary]) -> Sequence[AnyRow]:
+        return spending.curve(runs, curve, by, caps) if curve else spending.budgets(runs, by, keep, priced)
+
+    declared = spending.CURVE_COLUMNS if curve else spending.BUDGET_COLUMNS
+    rows, chosen = tabulate(folder, where, table, declared, thresholds)
     if curve or form not in _FOR_PEOPLE:
-        print_rows(rows, form)
+        print_rows(rows, form, None, declared)
     else:
         spent = ["runs", "resolved", "ended", "tokens", "median_peak_context", "median_context_growth", "cache_share"]
-        print_rows(rows, form, ["labels", *spent, *(["cost", "cost_per_resolved"] if priced else [])])
+        print_rows(
+            rows,
+            form,
+            ["labels", *spent, *(["cost", "cost_per_resolved", *telling(rows, "ungraded_cost")] if priced else [])],
+            declared,
+        )
         click.echo(
             f"\nSmallest caps that keep {keep * 100:g}% of resolved runs; and stopping each at its first stall\n"
         )
         stop = ["stall_stop_runs", "stall_stop_saves", "stall_stop_share", "stall_stop_loses"]
-        print_rows(rows, form, ["labels", *(f"max_{measure}" for measure in spending.MEASURES), *stop])
+        print_rows(rows, form, ["labels", *(f"max_{measure}" for measure in spending.MEASURES), *stop], declared)
     note_gaps(chosen)
     if unpriced := sum(row.get("unpriced_runs") or 0 for row in rows):
         models = ", ".join(sorted({model for run in chosen for model in run.spend if model})) or "not named"
@@ -227,9 +252,11 @@ def budgets(
 @options.form
 def agreement(folder: Path, disagreements: bool, where: dict[str, str], form: str) -> None:
     """Print how far reviewers agree on why runs failed, as Cohen's kappa."""
-    chosen = summaries(folder, where)
+    table: Callable[[list[Summary]], Sequence[AnyRow]] = reviews.disagreements if disagreements else reviews.agreement
+    declared = columns_of(reviews.DisagreementRow if disagreements else reviews.AgreementRow)
+    rows, chosen = tabulate(folder, where, table, declared)
     open_cases = reviews.disagreements(chosen)
-    print_rows(open_cases if disagreements else reviews.agreement(chosen), form)
+    print_rows(rows, form, None, declared)
     if not any(run.reviews for run in chosen):
         say("note: no run has been reviewed; start with `seamtap export evidence`")
     elif open_cases and not disagreements:

@@ -1,6 +1,5 @@
 """seamtap publish and check."""
 
-import json
 from pathlib import Path
 
 import click
@@ -11,6 +10,7 @@ from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import note_gaps, workers
 from seamtap.analyze.facts import own_columns
+from seamtap.analyze.text.tables import json_text
 from seamtap.recordings import names
 from seamtap.recordings.terminal import counted, one_line, pairs, say, warn
 
@@ -79,6 +79,15 @@ def publish(
     click.echo(result.digest)
 
 
+def _verdict(result: audit.Audit) -> str:
+    files = f"{counted(result.files, 'file')} {'unchanged' if result.digest else 'consistent'}"
+    said = f"{files}, and {counted(result.figures + len(result.tested), 'figure')} recomputed"
+    said += f"; read the {counted(len(result.notes), 'note')} below" * bool(result.notes)
+    if result.unchecked:
+        return f"PARTLY CHECKED: {said}; {counted(len(result.unchecked), 'item')} unchecked"
+    return f"OK: {said}"
+
+
 def _details(result: audit.Audit) -> list[str]:
     lines = [f"digest: {result.digest}"] if result.digest else []
     if result.plan and not result.findings:
@@ -94,6 +103,7 @@ def _details(result: audit.Audit) -> list[str]:
     held = [(each, f" is {each['claimed']}" * bool(each["claimed"])) for each in result.tested if each["holds"]]
     lines += _some([f"holds: {each['figure']}{value} ({', '.join(each['evidence'])})" for each, value in held])
     lines += [f"server: {reconciling.describe(each)}" for each in result.servers if each["status"] != "differs"]
+    lines += _some([f"note: {each}" for each in result.notes])
     return list(map(one_line, lines)) + _some([f"unchecked: {each}" for each in result.unchecked])
 
 
@@ -110,6 +120,7 @@ def _few(keys: list[str]) -> str:
 @options.where
 @_metrics
 @click.option("--exclusive-server", is_flag=True, help="Fail on tokens that the server counted and no call explains.")
+@click.option("--strict", is_flag=True, help="Fail on anything that could not be checked.")
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", help="How to print the result.")
 @options.ray
 def check(
@@ -120,6 +131,7 @@ def check(
     where: dict[str, str],
     metrics: Path | None,
     exclusive_server: bool,
+    strict: bool,
     form: str,
     ray: str | None,
 ) -> None:
@@ -138,18 +150,18 @@ def check(
             where=where,
             metrics=own_columns.load_metrics(metrics) if metrics else None,
             exclusive_server=exclusive_server,
+            strict=strict,
             pool=pool,
         )
     for message in _some(result.warnings):
         warn(message)
     if form == "json":
-        click.echo(json.dumps(audit.as_json(result), indent=2))
+        click.echo(json_text(audit.as_json(result), is_indented=True))
     elif result.findings:
         found = _some([f"{each.kind.replace('_', ' ')}: {each.message}" for each in result.findings])
         click.echo("\n".join([*found, f"FAILED: {counted(len(result.findings), 'finding')}"]))
     else:
-        files = f"{counted(result.files, 'file')} {'unchanged' if result.digest else 'consistent'}"
-        click.echo(f"OK: {files}, and {counted(result.figures + len(result.tested), 'figure')} recomputed")
+        click.echo(_verdict(result))
         click.echo("".join(f"  {line}\n" for line in _details(result)), nl=False)
         note_gaps(result.runs)
     if result.findings:

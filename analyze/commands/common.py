@@ -5,25 +5,27 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from seamtap.analyze.audit.claims import excluded_runs
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.choosing import choose
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.selection import select
 from seamtap.analyze.sets import summarize_set
 from seamtap.analyze.sets.workers import WorkerPool, WorkerPools
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.text.tables import render
+from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.reader import RecordingSet, Run
-from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, say, warn
 
 TOKENS = ["prompt_tokens", "completion_tokens"]
 _FEW_RUNS = 100
+_Row = TypeVar("_Row", bound=AnyRow)
 
 
 @contextlib.contextmanager
@@ -78,6 +80,16 @@ def open_runs(folder: Path) -> Iterator[Run]:
             yield run
 
 
+def _read(folder: Path, thresholds: Thresholds | None, metrics: Metrics | None, ray: str | None) -> list[Summary]:
+    _mend_index(folder)
+    with _advising(), workers(ray) as pool:
+        runs = summarize_set(folder, thresholds, metrics, pool=pool)
+    seen: dict[str, str] = {}
+    for run in runs:
+        _warn_of(run.name, run.trial.id, run.warnings, seen)
+    return runs
+
+
 def summaries(
     folder: Path,
     where: dict[str, str],
@@ -85,25 +97,47 @@ def summaries(
     metrics: Metrics | None = None,
     ray: str | None = None,
 ) -> list[Summary]:
-    _mend_index(folder)
-    with _advising(), workers(ray) as pool:
-        runs = summarize_set(folder, thresholds, metrics, pool=pool)
-    seen: dict[str, str] = {}
-    for run in runs:
-        _warn_of(run.name, run.trial.id, run.warnings, seen)
-    chosen = select(runs, where)
-    if excluded := sorted(excluded_runs(folder) & {run.name for run in chosen}):
-        say(f"note: this counts {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")
-    if doubtful := [run for run in chosen if run.row["disagreements"]]:
-        more = f" (and so for {counted(len(doubtful) - 1, 'more run')})" if doubtful[1:] else ""
-        warn(f"{doubtful[0].row['disagreements'][0]}{more}")
+    _note_doubts(folder, chosen := select(_read(folder, thresholds, metrics, ray), where))
     return chosen
 
 
-def print_rows(rows: Sequence[Row], form: str, columns: Sequence[str] | None = None) -> None:
-    click.echo(render(rows, form, columns), nl=False)
+def _note_doubts(folder: Path, runs: list[Summary]) -> None:
+    if excluded := sorted(excluded_runs(folder) & {run.name for run in runs}):
+        say(f"note: this counts {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")
+    if doubtful := [run for run in runs if run.row["disagreements"]]:
+        more = f" (and so for {counted(len(doubtful) - 1, 'more run')})" if doubtful[1:] else ""
+        warn(f"{doubtful[0].row['disagreements'][0]}{more}")
+
+
+def tabulate(
+    folder: Path,
+    where: dict[str, str],
+    table: Callable[[list[Summary]], Sequence[_Row]],
+    columns: Columns,
+    thresholds: Thresholds | None = None,
+    metrics: Metrics | None = None,
+    ray: str | None = None,
+    **choosing: Any,
+) -> tuple[list[_Row], list[Summary]]:
+    """The rows that `where` keeps, and the runs that their table was made from."""
+    chosen = choose(_read(folder, thresholds, metrics, ray), where, table, columns, **choosing)
+    _note_doubts(folder, chosen.runs)
+    for note in chosen.notes:
+        say(f"note: {note}")
+    return chosen.rows, chosen.runs
+
+
+def print_rows(
+    rows: Sequence[AnyRow], form: str, columns: Sequence[str] | None = None, declared: Columns = NO_COLUMNS
+) -> None:
+    click.echo(render(rows, form, columns, declared), nl=False)
     if not rows:
         say("no rows")
+
+
+def telling(rows: Sequence[AnyRow], *keys: str) -> list[str]:
+    """Columns that say nothing for this set are left out of a table."""
+    return [key for key in keys if any(row[key] for row in rows)]
 
 
 def note_gaps(runs: Sequence[Summary]) -> None:

@@ -1,17 +1,17 @@
 """seamtap scorecard and residual."""
 
 import dataclasses
-import json
 from pathlib import Path
 
 import click
 
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import print_rows, summaries
-from seamtap.analyze.residual import residual_gaps
+from seamtap.analyze.commands.common import print_rows, summaries, tabulate
+from seamtap.analyze.residual import GAP_COLUMNS, residual_gaps
 from seamtap.analyze.scorecard import scorecard as lay_out
 from seamtap.analyze.summary import summarize
 from seamtap.analyze.text import scorecard as scorecard_text
+from seamtap.analyze.text.tables import json_text
 from seamtap.recordings import names
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.plan import read_plan
@@ -28,7 +28,9 @@ def scorecard(folder: Path, form: str) -> None:
     if (plan := read_plan(folder)) is None:
         raise SeamtapError(f"{folder} has no {names.PLAN}; a scorecard is of a study that `seamtap run` made")
     card = lay_out(plan, runs, [summarize(read_run(each)) for each in attempt_folders(folder)])
-    text = json.dumps(dataclasses.asdict(card), indent=2) if form == "json" else scorecard_text.markdown(plan, card)
+    text = (
+        json_text(dataclasses.asdict(card), is_indented=True) if form == "json" else scorecard_text.markdown(plan, card)
+    )
     click.echo(text.rstrip("\n"))
 
 
@@ -40,9 +42,14 @@ def scorecard(folder: Path, form: str) -> None:
 @options.form
 def residual(folder: Path, by: list[str], seed: int, where: dict[str, str], form: str) -> None:
     """Print what inheriting a failed tree costs each candidate, against matched clean starts."""
-    rows = residual_gaps(summaries(folder, where), read_plan(folder), by or ["harness", "model"], seed)
-    print_rows(rows, form, scorecard_text.RESIDUAL_COLUMNS)
-    if not rows:
+    rows, _ = tabulate(
+        folder,
+        where,
+        lambda runs: residual_gaps(runs, read_plan(folder), by or ["harness", "model"], seed),
+        GAP_COLUMNS,
+    )
+    print_rows(rows, form, scorecard_text.RESIDUAL_COLUMNS, GAP_COLUMNS)
+    if not rows and not where:
         say("note: `seamtap run STUDY.toml --residual-from DIR` makes residual starts")
 
 

@@ -7,9 +7,12 @@ import click
 
 from seamtap.analyze import exports
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.calls import call_rows, step_rows
+from seamtap.analyze.calls import CALL_COLUMNS, STEP_COLUMNS, call_rows, step_rows
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import TOKENS, open_runs, print_rows, summaries
+from seamtap.analyze.commands.common import TOKENS, open_runs, print_rows, tabulate, telling
+from seamtap.analyze.facts.figures import IN_TABLES
+from seamtap.analyze.setbacks import FAILURE_COLUMNS, STALL_COLUMNS, failure_rows, stall_rows
+from seamtap.analyze.summary import RUN_COLUMNS
 from seamtap.analyze.text.transcript import transcript
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.errors import SeamtapError
@@ -64,7 +67,9 @@ def _echo_exactly(body: bytes) -> None:
 def calls(folder: Path, where: dict[str, str], form: str) -> None:
     """Print a row for each call."""
     columns = ["run", "call", "api", "model", "role", "status", "outcome", "usage", *TOKENS, "cached_tokens"]
-    print_rows(list(call_rows(open_runs(folder), where)), form, [*columns, "latency_ms", "ttft_ms", "error"])
+    print_rows(
+        list(call_rows(open_runs(folder), where)), form, [*columns, "latency_ms", "ttft_ms", "error"], CALL_COLUMNS
+    )
 
 
 @click.command()
@@ -75,7 +80,7 @@ def calls(folder: Path, where: dict[str, str], form: str) -> None:
 def steps(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
     """Print a row for each action that an agent took."""
     columns = ["run", "step", "call", "role", "kind", "failed", "rejected", "polling", "stall", "tool", "action"]
-    print_rows(list(step_rows(open_runs(folder), where, thresholds)), form, columns)
+    print_rows(list(step_rows(open_runs(folder), where, thresholds)), form, columns, STEP_COLUMNS)
 
 
 @click.command()
@@ -85,13 +90,20 @@ def steps(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str
 @options.form
 def runs(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
     """Print a row for each run."""
-    rows = [run.row for run in summaries(folder, where, thresholds)]
-    if form in ("table", "markdown"):
-        rows = [
-            row | {"stalls": [f"{s['kind']} {s['first_call']}-{s['last_call']}" for s in row["stalls"]]} for row in rows
-        ]
-    columns = ["run", "labels", "calls", *TOKENS, "unmetered_calls", "resolved", "ended", "failure", "stalls"]
-    print_rows(rows, form, columns + (["violations"] if any(row["violations"] for row in rows) else []))
+    rows, _ = tabulate(folder, where, lambda chosen: [run.row for run in chosen], RUN_COLUMNS, thresholds, merges=False)
+    columns = [
+        "run",
+        "labels",
+        "calls",
+        *TOKENS,
+        "unmetered_calls",
+        *IN_TABLES,
+        "resolved",
+        "ended",
+        "failure",
+        "stalls",
+    ]
+    print_rows(rows, form, columns + telling(rows, "violations"), RUN_COLUMNS)
 
 
 @click.command()
@@ -101,9 +113,10 @@ def runs(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str)
 @options.form
 def stalls(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
     """Print a row for each stall: where an agent repeated itself or got nowhere."""
-    chosen = summaries(folder, where, thresholds)
-    rows = [{"run": run.name, **stall} for run in chosen for stall in run.row["stalls"]]
-    print_rows(rows, form, ["run", "kind", "first_call", "last_call", "steps", "tokens", "recovered", "action"])
+    rows, chosen = tabulate(folder, where, stall_rows, STALL_COLUMNS, thresholds, merges=False)
+    print_rows(
+        rows, form, ["run", "kind", "first_call", "last_call", "steps", "tokens", "recovered", "action"], STALL_COLUMNS
+    )
     stalled, seen = len({row["run"] for row in rows}), sum(run.row["steps"] is not None for run in chosen)
     say(f"{stalled:,} of {counted(seen, 'run')} with calls stalled")
 
@@ -115,13 +128,8 @@ def stalls(folder: Path, thresholds: Thresholds, where: dict[str, str], form: st
 @options.form
 def failures(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
     """Print why each unresolved run failed, with the evidence."""
-    keys = ("run", "labels", "resolved", "ended", "failure", "failure_from", "failure_evidence", "rule_failure")
-    rows = [
-        {key: run.row[key] for key in keys} | {"case": run.case}
-        for run in summaries(folder, where, thresholds)
-        if run.row["failure"]
-    ]
-    print_rows(rows, form, ["run", "resolved", "failure", "failure_from", "failure_evidence"])
+    rows, _ = tabulate(folder, where, failure_rows, FAILURE_COLUMNS, thresholds, merges=False)
+    print_rows(rows, form, ["run", "resolved", "failure", "failure_from", "failure_evidence"], FAILURE_COLUMNS)
     if any(row["failure_from"] == "rule" for row in rows):
         say("note: a label from a rule is a suggestion; `seamtap export evidence` prepares a review")
 

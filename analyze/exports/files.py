@@ -1,6 +1,5 @@
 """Writing an export to disk."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,8 @@ from seamtap.analyze.exports.evidence import INSTRUCTIONS, evidence_pack
 from seamtap.analyze.exports.predictions import predictions
 from seamtap.analyze.selection import select
 from seamtap.analyze.summary import Summary, summarize
-from seamtap.analyze.text.tables import render
+from seamtap.analyze.text.tables import json_text, render
+from seamtap.recordings.columns import AnyRow
 from seamtap.recordings.errors import SeamtapError, WrongUsage
 from seamtap.recordings.reader import RecordingSet, Run, folder_name, read_run
 
@@ -62,12 +62,14 @@ def _parquet(chosen: list[Summary], runs: Callable[[], Iterator[Run]], out: Path
 
     is_file = out.suffix == ".parquet"
     for name in [table] if table else [out.stem if out.stem in TABLES else "runs"] if is_file else TABLES:
-        rows = (
+        rows: Sequence[AnyRow] = (
             [run.row for run in chosen]
             if name == "runs"
-            else list((call_rows if name == "calls" else step_rows)(runs()))
+            else [*call_rows(runs())]
+            if name == "calls"
+            else [*step_rows(runs())]
         )
-        write_parquet(rows, private_file(out if is_file else out / f"{name}.parquet"))
+        write_parquet(rows, private_file(out if is_file else out / f"{name}.parquet"), TABLES[name])
 
 
 def _atif(runs: Iterator[Run], out: Path, count: int) -> int:
@@ -77,7 +79,7 @@ def _atif(runs: Iterator[Run], out: Path, count: int) -> int:
     for run in runs:
         if trajectory := to_atif(run):
             private_file(out if out.suffix == ".json" else out / f"{run.name}.json").write_text(
-                json.dumps(trajectory, indent=2)
+                json_text(trajectory, is_indented=True)
             )
             written += 1
     return written

@@ -1,38 +1,33 @@
 """Rows as Parquet."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 
-from seamtap.recordings.rows import Row
+from seamtap.analyze.calls import CALL_COLUMNS, STEP_COLUMNS
+from seamtap.analyze.summary import RUN_COLUMNS
+from seamtap.analyze.text.tables import json_text
+from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
 
-TABLES = ("runs", "calls", "steps")
+TABLES = {"runs": RUN_COLUMNS, "calls": CALL_COLUMNS, "steps": STEP_COLUMNS}
+_TYPES = {float: pyarrow.float64(), int: pyarrow.int64(), bool: pyarrow.bool_(), str: pyarrow.string()}
 
 
-def write_parquet(rows: Sequence[Row], path: Path) -> None:
+def write_parquet(rows: Sequence[AnyRow], path: Path, declared: Columns = NO_COLUMNS) -> None:
     """Labels become a map. Other nested values become JSON text, so that files of different sets have one schema."""
-    columns = {}
-    for key in rows[0] if rows else ["run"]:
+    arrays = {}
+    for key in rows[0] if rows else declared:
         values = [row[key] for row in rows]
         if key == "labels":
-            columns[key] = pyarrow.array(
-                [list(each.items()) for each in values], pyarrow.map_(pyarrow.string(), pyarrow.string())
-            )
-        else:
-            columns[key] = pyarrow.array(
-                [json.dumps(each) if isinstance(each, dict | list) else each for each in values], _type_of(key)
-            )
-    pyarrow.parquet.write_table(pyarrow.table(columns), path)
-
-
-def _type_of(key: str) -> "pyarrow.DataType":
-    if key in ("stream", "lower_bound", "resolved", "failed", "rejected", "polling", "accepted"):
-        return pyarrow.bool_()
-    if key.endswith(("_ms", "_growth", "_minutes", "seconds", "cost")):
-        return pyarrow.float64()
-    counts = ("tokens", "call", "calls", "step", "steps", "status", "thread", "code", "polls", "retries", "subagents")
-    more = ("compactions", "context", "files_changed", "tool_failures", "attempt", "interventions")
-    return pyarrow.int64() if key.endswith((*counts, *more)) else pyarrow.string()
+            arrays[key] = pyarrow.array([list(each.items()) for each in values], pyarrow.map_(_TYPES[str], _TYPES[str]))
+            continue
+        # Without a declaration, pyarrow goes by the values.
+        fitting = (
+            [kind for plain, kind in _TYPES.items() if plain in declared[key].types | {str}] if declared else [None]
+        )
+        arrays[key] = pyarrow.array(
+            [json_text(each) if isinstance(each, dict | list) else each for each in values], fitting[0]
+        )
+    pyarrow.parquet.write_table(pyarrow.table(arrays), path)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from seamtap.analyze import statistics as stats
 from seamtap.analyze.behaviour.failures import FAILURES
-from seamtap.analyze.compare import contrast
-from seamtap.analyze.overview import figures
+from seamtap.analyze.compare import paired_scores
+from seamtap.analyze.overview import OVERVIEW_COLUMNS, GroupFigures, figures
 from seamtap.analyze.report.layout import NO_LABEL, Layout, name_of
 from seamtap.analyze.scorecard import Scorecard
 from seamtap.analyze.selection import groups, subgroups
 from seamtap.analyze.text.tables import shown
+from seamtap.recordings.columns import AnyRow
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted
 
@@ -25,7 +26,7 @@ class Sentence(NamedTuple):
     link: str | None = None
 
 
-def _points(row: Row, key: str) -> str:
+def _points(row: AnyRow, key: str) -> str:
     low, high = row["interval"]
     return f"{row[key] * 100:+.0f} points (95% interval {low * 100:+.0f} to {high * 100:+.0f})"
 
@@ -33,11 +34,17 @@ def _points(row: Row, key: str) -> str:
 def findings(layout: Layout, card: Scorecard | None) -> list[Sentence]:
     whole = figures(layout.runs)
     sentences = [*_resolution(layout, whole), *_differences(layout), *_seams(layout)]
+    if layout.is_partial:
+        sentences.append(
+            Sentence(
+                "Only some of the set's runs were chosen, and the tests allow only for the comparisons among them."
+            )
+        )
     if card:
         out = [name_of(gate["labels"]) for gate in card.gates if gate["cleared"] is False]
         said = f"Disqualified: {', '.join(out)}." if out else "No candidate broke a rule of the protocol."
         sentences.append(Sentence(said, "#runs?only=violations" if out else None))
-    for row in sorted(layout.residual, key=lambda row: row["gap"])[:1]:
+    for row in sorted(layout.residual, key=lambda row: row["gap"] or 0)[:1]:
         said = f"On inherited, failed trees, {name_of(row['labels'])} differed from its clean rate by "
         said += _points(row, "gap")
         said += f", on {counted(row['tasks'], 'task')}." + " That is the lowest gap of any candidate." * bool(
@@ -47,7 +54,7 @@ def findings(layout: Layout, card: Scorecard | None) -> list[Sentence]:
     return [*sentences, *_behaviour(layout, whole)]
 
 
-def _resolution(layout: Layout, whole: Row) -> Iterator[Sentence]:
+def _resolution(layout: Layout, whole: GroupFigures) -> Iterator[Sentence]:
     if whole["rate"] is None:
         yield Sentence(f"None of the {counted(whole['runs'], 'run')} is graded, so there is no rate.", layout.link())
         return
@@ -57,17 +64,20 @@ def _resolution(layout: Layout, whole: Row) -> Iterator[Sentence]:
     if apart := len(layout.all_runs) - len(layout.runs):
         said += f" Counted apart: {counted(apart, 'run')} for the residual starts."
     yield Sentence(said, layout.link())
-    cells = [cell for cell in layout.cells if cell["rate"] is not None]
+    cells: list[AnyRow] = [cell for cell in layout.cells if cell["rate"] is not None]
     top, bottom = (pick(cell["rate"] for cell in cells) for pick in (max, min))
     if top > bottom:
         ends = [[layout.name(cell["labels"]) for cell in cells if cell["rate"] == rate] for rate in (bottom, top)]
         low, high = (names[0] + (f" and {len(names) - 1} more" if names[1:] else "") for names in ends)
         yield Sentence(f"Resolution ranges from {bottom:.0%} ({low}) to {top:.0%} ({high}).")
-    priced = [cell for cell in cells if cell["tokens_per_resolved"] and not cell["lower_bound"]]
+    priced = [cell for cell in cells if cell["tokens_per_resolved"] and not cell["graded_lower_bound"]]
     if len({round(cell["tokens_per_resolved"]) for cell in priced}) > 1:
         cheap, dear = (pick(priced, key=lambda cell: cell["tokens_per_resolved"]) for pick in (min, max))
-        low, high = (f"{shown(cell, 'tokens_per_resolved')} ({layout.name(cell['labels'])})" for cell in (cheap, dear))
-        among = ", where the counts are complete" * any(cell["lower_bound"] for cell in cells)
+        low, high = (
+            f"{shown(cell, 'tokens_per_resolved', OVERVIEW_COLUMNS)} ({layout.name(cell['labels'])})"
+            for cell in (cheap, dear)
+        )
+        among = ", where the counts are complete" * any(cell["graded_lower_bound"] for cell in cells)
         yield Sentence(f"Tokens for each resolved run range from {low} to {high}{among}.")
 
 
@@ -76,12 +86,13 @@ def _differences(layout: Layout) -> Iterator[Sentence]:
     for factor in layout.by if len(layout.cells) <= _MAX_COMPARED else ():
         others = [label for label in layout.by if label != factor]
         rows: list[Row] = [
-            contrast(one, other) | {"labels": setting, "level": ours[factor], "baseline": theirs[factor]}
+            {"labels": setting, "level": ours[factor], "baseline": theirs[factor]}
+            | {"difference": tested.estimate, "interval": tested.interval, "p_value": tested.p_value}
             for setting, members in groups(layout.runs, others)
             if not (factor == "cell" and layout.seams)
             for (theirs, other), (ours, one) in combinations(subgroups(members, [factor]), 2)
+            if (pairs := paired_scores(one, other)) and (tested := stats.difference(pairs))
         ]
-        rows = [row for row in rows if row["tasks"]]
         corrected = stats.holm([row["p_value"] for row in rows])
         found = [row for row, p_value in zip(rows, corrected, strict=True) if p_value < stats.ALPHA]
         for row in sorted(found, key=lambda row: row["p_value"])[:_MOST]:
@@ -100,11 +111,11 @@ def _seams(layout: Layout) -> Iterator[Sentence]:
     for row in sorted(moved, key=lambda row: -abs(row["difference"] or 0))[:_MOST]:
         setting = "".join(f"{value}, " for key, value in row["labels"].items() if key != "cell")
         yield Sentence(f"Seam {setting}{row['seam']}. {row['reading']}", layout.link(row["labels"]))
-    if idle := sorted({row["seam"] for row in layout.seams} - {row["seam"] for row in moved}):
+    if idle := sorted({str(row["seam"]) for row in layout.seams} - {row["seam"] for row in moved}):
         yield Sentence(f"These seams never had a turn, so the runs say nothing about them: {', '.join(idle)}.")
 
 
-def _behaviour(layout: Layout, whole: Row) -> Iterator[Sentence]:
+def _behaviour(layout: Layout, whole: GroupFigures) -> Iterator[Sentence]:
     if whole["stalled_runs"]:
         said = f"{counted(whole['stalled_runs'], 'run')} stalled, by repeating an action or getting nowhere."
         yield Sentence(said, layout.link(only="stalled"))

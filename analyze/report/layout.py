@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from urllib.parse import urlencode
 
-from seamtap.analyze.ablation import ablate
+from seamtap.analyze.ablation import AblationRow, ablate
 from seamtap.analyze.behaviour.failures import FAILURES
-from seamtap.analyze.overview import overview
+from seamtap.analyze.overview import OverviewRow, overview
 from seamtap.analyze.pairings import solved_tasks
-from seamtap.analyze.residual import residual_gaps
+from seamtap.analyze.residual import ResidualRow, residual_gaps
 from seamtap.analyze.selection import groups, label_names, main_runs, outcomes, require_known, subgroups
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.errors import WrongUsage
@@ -32,6 +32,7 @@ class Layout:
     down: str | None = None
     across: str | None = None
     has_scorecard: bool = True
+    is_partial: bool = False  # `all_runs` were chosen from a larger set
 
     @cached_property
     def runs(self) -> list[Summary]:
@@ -68,7 +69,7 @@ class Layout:
         return f"#runs?{urlencode({well_formed(key): well_formed(value) for key, value in (chosen | filters).items()})}"
 
     @cached_property
-    def cells(self) -> list[Row]:
+    def cells(self) -> list[OverviewRow]:
         return overview(self.runs, self.by)
 
     @cached_property
@@ -81,12 +82,12 @@ class Layout:
         return [{"labels": labels, **{name: found[name] for name in FAILURES}} for labels, found in counts]
 
     @cached_property
-    def seams(self) -> list[Row]:
+    def seams(self) -> list[AblationRow]:
         by = [label for label in ("harness", "model") if self.varies(label)]
         return [row for row in ablate(self.runs, by) if row["seam"]] if "cell" in label_names(self.runs) else []
 
     @cached_property
-    def residual(self) -> list[Row]:
+    def residual(self) -> list[ResidualRow]:
         has_starts = {"source", "start", "harness"} <= label_names(self.all_runs)
         return [row for row in residual_gaps(self.all_runs, self.plan) if row["pairs"]] if has_starts else []
 

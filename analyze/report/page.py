@@ -22,6 +22,7 @@ from seamtap.analyze.scorecard import scorecard
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.text import scorecard as scorecard_text
+from seamtap.recordings.columns import picked
 from seamtap.recordings.reader import read_run
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import one_line, printable
@@ -34,7 +35,7 @@ FAILED = "The audit FAILED, so do not rely on these figures. If runs were added 
 
 @dataclass
 class AuditState:
-    verdict: str  # passed, failed, unpublished or running
+    verdict: str  # passed, partial, failed, unpublished or running
     summary: str
     lines: list[str] = field(default_factory=list)
 
@@ -43,14 +44,20 @@ class AuditState:
         """From the result of `check`, as JSON."""
         lines = [f"{each['kind'].replace('_', ' ')}: {each['message']}" for each in report["findings"]]
         lines += [f"Excluded from every figure: {each['run']} ({each['reason']})" for each in report["exclusions"]]
-        lines += [*report["warnings"], *(f"Unchecked: {each}" for each in report["unchecked"])]
+        lines += [*(f"Unchecked: {each}" for each in report["unchecked"]), *report["warnings"]]
+        lines += [f"Note: {each}" for each in report["notes"]]
         lines = [*lines[:20], *([f"and {len(lines) - 20:,} more"] if lines[20:] else [])]
         if report["findings"]:
             return cls("failed", FAILED, lines)
         counts = (
             f"{report['files']:,} files are unchanged, and {report['figures']:,} published figures follow from them"
         )
-        return cls("passed", f"The audit passed: {counts}. Its digest is {report['digest']}.", lines)
+        digest = f"Its digest is {report['digest']}."
+        if report["unchecked"]:
+            return cls(
+                "partial", f"The audit could check only a part: {counts}, and the rest is unchecked. {digest}", lines
+            )
+        return cls("passed", f"The audit passed: {counts}. {digest}", lines)
 
 
 UNPUBLISHED = AuditState("unpublished", "Not audited: these recordings are not published, so nothing pins them.")
@@ -88,7 +95,7 @@ def run_list(runs: Sequence[Summary]) -> list[Row]:
         {
             "run": run.name,
             "labels": run.row["labels"] | ({"model": model} if (model := run.label("model")) else {}),
-            **{key: run.row[key] for key in _LISTED},
+            **picked(run.row, _LISTED),
             "stalls": [
                 [one_line(stall["kind"]), stall["first_call"], stall["last_call"]] for stall in run.row["stalls"]
             ],

@@ -1,15 +1,19 @@
 """Each figure of the report that the data allows: its plot, and the table of the same numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from seamtap.analyze.ablation import ABLATION_COLUMNS
 from seamtap.analyze.behaviour.failures import FAILURES
-from seamtap.analyze.budgets import budgets, curve
+from seamtap.analyze.budgets import BUDGET_COLUMNS, budgets, curve
+from seamtap.analyze.overview import OVERVIEW_COLUMNS
 from seamtap.analyze.pairings import frontier
 from seamtap.analyze.report import plots
 from seamtap.analyze.report.layout import NO_LABEL, Layout, name_of
+from seamtap.analyze.residual import GAP_COLUMNS
 from seamtap.analyze.text.scorecard import RESIDUAL_COLUMNS
 from seamtap.analyze.text.tables import shown
+from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
 from seamtap.recordings.rows import Row
 
 MAX_BARS = 60  # past these, a plot cannot be read, and the table stands alone
@@ -31,9 +35,11 @@ class Section(NamedTuple):
     table: LinkedTable
 
 
-def _table(layout: Layout, rows: list[Row], columns: list[str], **more: str) -> LinkedTable:
+def _table(
+    layout: Layout, rows: Sequence[AnyRow], columns: list[str], declared: Columns = NO_COLUMNS, **more: str
+) -> LinkedTable:
     lines = [
-        (name_of(row["labels"]), layout.link(row["labels"] | more), [shown(row, key) for key in columns])
+        (name_of(row["labels"]), layout.link(row["labels"] | more), [shown(row, key, declared) for key in columns])
         for row in rows
     ]
     return LinkedTable([" / ".join(rows[0]["labels"]), *(key.replace("_", " ") for key in columns)], lines)
@@ -85,21 +91,21 @@ def _resolution(layout: Layout) -> Iterator[Section]:
         "Resolution" if is_graded else "Calls and tokens",
         f"The rate, averaged over tasks, with its 95% interval. A cell leads to its runs.{uneven}" * is_graded,
         plots.heat_map(cells, down, across) if fits and is_graded else None,
-        _table(layout, layout.cells, columns),
+        _table(layout, layout.cells, columns, OVERVIEW_COLUMNS),
     )
 
 
 def _efficiency(layout: Layout) -> Iterator[Section]:
     best = {tuple(row["labels"].values()) for row in frontier(layout.cells) if row["on_frontier"]}
     rows: list[Row] = [
-        cell | {"on_frontier": tuple(cell["labels"].values()) in best}
+        {**cell, "on_frontier": tuple(cell["labels"].values()) in best}
         for cell in layout.cells
         if cell["tokens_per_resolved"]
     ]
     if len(rows) > 1 and any(row["on_frontier"] for row in rows):
         points = [
             plots.Point(
-                _series(layout, row["labels"], name + " (at least)" * row["lower_bound"]),
+                _series(layout, row["labels"], name + " (at least)" * row["graded_lower_bound"]),
                 row["tokens_per_resolved"],
                 row["rate"],
                 row["rate_interval"],
@@ -110,10 +116,15 @@ def _efficiency(layout: Layout) -> Iterator[Section]:
         ]
         yield Section(
             "Resolution against tokens",
-            "Up and to the left is better. Failed runs' tokens count too. Nothing shown beats a point on the "
-            f"frontier at both. Bars are 95% intervals.{_left_out(layout, rows)}",
+            "Up and to the left is better. Failed runs' tokens count too, and ungraded runs' do not. Nothing shown "
+            f"beats a point on the frontier at both. Bars are 95% intervals.{_left_out(layout, rows)}",
             plots.frontier(points) if len(rows) <= MAX_SERIES else None,
-            _table(layout, rows, ["rate", "tokens_per_resolved", "tokens_per_resolved_interval", "on_frontier"]),
+            _table(
+                layout,
+                rows,
+                ["rate", "tokens_per_resolved", "tokens_per_resolved_interval", "on_frontier"],
+                OVERVIEW_COLUMNS,
+            ),
         )
 
 
@@ -157,8 +168,8 @@ def _overlap(layout: Layout) -> Iterator[Section]:
 
 def _budgets(layout: Layout) -> Iterator[Section]:
     found: dict[str, Row] = {}
-    for row in curve(layout.runs, "tokens", layout.by):
-        found.setdefault(repr(row["labels"]), row | {"steps": []})["steps"].append((row["cap"], row["rate"]))
+    for point in curve(layout.runs, "tokens", layout.by):
+        found.setdefault(repr(point["labels"]), {**point, "steps": []})["steps"].append((point["cap"], point["rate"]))
     curves = [
         (_series(layout, row["labels"], name), row["steps"]) for row, name in _alike(layout, [*found.values()], "steps")
     ]
@@ -170,13 +181,16 @@ def _budgets(layout: Layout) -> Iterator[Section]:
             + _left_out(layout, [*found.values()]),
             plots.budget_curves(curves, "tokens") if len(curves) <= MAX_SERIES else None,
             _table(
-                layout, budgets(layout.runs, layout.by), ["max_tokens", "max_completion_tokens", "max_calls", "ended"]
+                layout,
+                budgets(layout.runs, layout.by),
+                ["max_tokens", "max_completion_tokens", "max_calls", "ended"],
+                BUDGET_COLUMNS,
             ),
         )
 
 
 def _seams(layout: Layout) -> Iterator[Section]:
-    if rows := [row for row in layout.seams if row["interval"]]:
+    if rows := list[AnyRow](row for row in layout.seams if row["interval"]):
         effects = [
             plots.Estimate(
                 name_of(row["labels"]),
@@ -191,12 +205,12 @@ def _seams(layout: Layout) -> Iterator[Section]:
             "Seam effects",
             "Each cell's rate minus the baseline's, with its 95% interval. A hollow point never had a turn.",
             plots.forest(effects, "Change in rate, in points") if len(rows) <= MAX_BARS else None,
-            _table(layout, rows, ["triggers", "difference", "interval", "p_holm", "verdict"]),
+            _table(layout, rows, ["triggers", "difference", "interval", "p_holm", "verdict"], ABLATION_COLUMNS),
         )
 
 
 def _residual(layout: Layout) -> Iterator[Section]:
-    if rows := layout.residual:
+    if rows := list[AnyRow](layout.residual):
         effects = [
             plots.Estimate(
                 name_of(row["labels"]),
@@ -212,5 +226,5 @@ def _residual(layout: Layout) -> Iterator[Section]:
             "The rate on an inherited, failed tree minus the rate on a clean one, with its 95% interval. "
             "These runs are in no figure above.",
             plots.forest(effects, "Residual minus clean, in points") if len(rows) <= MAX_BARS else None,
-            _table(layout, rows, RESIDUAL_COLUMNS[1:], start="residual"),
+            _table(layout, rows, RESIDUAL_COLUMNS[1:], GAP_COLUMNS, start="residual"),
         )

@@ -50,7 +50,7 @@ def write_report(
     if not (runs := select(runs, where or {})) and where:
         raise SeamtapError("no run was chosen, so no report was written")
     # A scorecard of some of a study's runs could clear a candidate that the others disqualify.
-    layout = Layout(runs, plan, rows, columns, has_scorecard=not where)
+    layout = Layout(runs, plan, rows, columns, has_scorecard=not where, is_partial=bool(where))
     folders = {folder_name(each): each for each in recordings.folders}
     embedded = dict(timelines(runs, folders, max_mb << 20, thresholds, pool))
     title = " ".join([root.resolve().name, *(f"{key}={value}" for key, value in (where or {}).items())])

@@ -2,15 +2,17 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from seamtap.analyze.scorecard import Scorecard
+from seamtap.analyze.residual import GAP_COLUMNS
+from seamtap.analyze.scorecard import DIMENSION_COLUMNS, Scorecard
+from seamtap.analyze.summary import RUN_COLUMNS
 from seamtap.analyze.text.tables import markdown_text, render, shown
+from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
 from seamtap.recordings.plan import Card, Harness, Limits, Plan
-from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, printable
 
 _DIMENSIONS = {
@@ -31,13 +33,13 @@ class Block(NamedTuple):
     content: Any  # for a table, rows whose values are all text
 
 
-def _table(rows: list[Row], columns: list[str]) -> Block:
-    def cells(row: Row) -> Iterator[tuple[str, str]]:
+def _table(rows: Sequence[AnyRow], columns: list[str], declared: Columns = NO_COLUMNS) -> Block:
+    def cells(row: AnyRow) -> Iterator[tuple[str, str]]:
         for key in columns:
             if key == "labels":
                 yield from ((label, row["labels"][label]) for label in ("harness", "model"))
             else:
-                yield key.replace("_", " "), "N/A" if row.get(key) is None else shown(row, key)
+                yield key.replace("_", " "), "N/A" if row.get(key) is None else shown(row, key, declared)
 
     return Block("table", [dict(cells(row)) for row in rows])
 
@@ -131,17 +133,17 @@ def _trials(card: Scorecard) -> Iterator[Block]:
     columns = ["run", "resolved", "ended", "exit_code", "violations", "files_changed", "tool_failures"]
     columns += ["seconds", "tokens", "cost"]
     columns += [key for key in (*_REVIEW, "note") if any(row[key] not in (None, "") for row in card.trials)]
-    yield _table(card.trials, columns)
+    yield _table(card.trials, columns, RUN_COLUMNS)
     if card.retried:
         yield Block("text", "These attempts were retried. They stay in the record, and count in no other figure here.")
-        yield _table(card.retried, ["attempt", "why", "calls", "tokens"])
+        yield _table(card.retried, ["attempt", "why", "calls", "tokens"], RUN_COLUMNS)
 
 
 def results(plan: Plan, card: Scorecard) -> Iterator[Block]:
     yield Block("heading", "Gates")
     yield Block("text", "One violation in any trial disqualifies. Each number counts trials.")
     verdicts = {True: "cleared", False: "disqualified", None: "incomplete"}
-    gates = [gate | {"gate": verdicts[gate["cleared"]]} for gate in card.gates]
+    gates = [{**gate, "gate": verdicts[gate["cleared"]]} for gate in card.gates]
     yield _table(gates, ["labels", *plan.protocol.disqualifiers, "gate"])
     if evidence := [each for gate in card.gates for each in gate["evidence"]]:
         yield _table(evidence, ["run", "violation", "what"])
@@ -152,7 +154,8 @@ def results(plan: Plan, card: Scorecard) -> Iterator[Block]:
         yield Block("text", "No candidate with a result cleared the gates.")
     for title, columns in _DIMENSIONS.items() if card.dimensions else ():
         yield Block("subheading", title)
-        yield _table(card.dimensions, ["labels", *columns])
+        has_ungraded = "tokens" in columns and any(row["graded"] < row["runs"] for row in card.dimensions)
+        yield _table(card.dimensions, ["labels", *columns, *["ungraded_tokens"] * has_ungraded], DIMENSION_COLUMNS)
     if card.residual:
         yield Block("heading", "Residual starts")
         yield Block(
@@ -161,7 +164,7 @@ def results(plan: Plan, card: Scorecard) -> Iterator[Block]:
             "residual starts that still fail exactly the inherited tests; clean passes, those of them whose clean "
             "start resolved; untouched files, the needed files that they never edited.",
         )
-        yield _table(card.residual, RESIDUAL_COLUMNS)
+        yield _table(card.residual, RESIDUAL_COLUMNS, GAP_COLUMNS)
     yield Block("heading", "Differences seen on the wire")
     if card.wire:
         yield Block("text", "From the first request of each main conversation. Each may explain a difference above.")

@@ -5,43 +5,48 @@ import io
 import json
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from seamtap.recordings.rows import Row
+import orjson
+
+from seamtap.recordings.columns import NO_COLUMNS, UNDECLARED, AnyRow, Columns, Unit
 from seamtap.recordings.terminal import one_line, printable
 
 FORMATS = ("table", "json", "jsonl", "csv", "markdown")
-_LOWER_BOUNDS = (
-    "prompt_tokens",
-    "completion_tokens",
-    "tokens",
-    "mean_tokens",
-    "tokens_per_resolved",
-    "cost",
-    "cost_per_resolved",
-)
-_SHARES = re.compile(r"(.*_)?(rate|share|difference|interval|detectable|gap|spread|k)")
+_NOT_ASCII = re.compile("[^\\x00-\\x7e]+")
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~!$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 _MAX_CELL = 60
 
 
-def render(rows: Sequence[Row], form: str, columns: Sequence[str] | None = None) -> str:
+def json_text(value: Any, *, is_indented: bool = False) -> str:
+    """In ASCII, so that no terminal obeys what was recorded."""
+    try:
+        text = orjson.dumps(value, option=orjson.OPT_INDENT_2 if is_indented else 0).decode()
+    except orjson.JSONEncodeError:  # recorded JSON may hold a lone surrogate or a huge integer, and must keep it
+        return json.dumps(value, indent=2 if is_indented else None)
+    return _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text)
+
+
+def render(
+    rows: Sequence[AnyRow], form: str, columns: Sequence[str] | None = None, declared: Columns = NO_COLUMNS
+) -> str:
     """`columns` are those that a person reads, in a table or Markdown. The other formats have every key."""
     if form == "json":
-        return json.dumps(rows, indent=2) + "\n"
+        return json_text(rows, is_indented=True) + "\n"
     if form == "jsonl":
-        return "".join(json.dumps(row) + "\n" for row in rows)
+        return "".join(json_text(row) + "\n" for row in rows)
     if not rows:
         return ""
     keys = list(dict.fromkeys(key for row in rows for key in row))
     if form == "csv":
         return _csv(*_spread(rows, keys, lambda row, key: _raw(row.get(key))))
-    heads, cells = _spread(rows, [key for key in columns or keys if key in keys], shown)
+    heads, cells = _spread(rows, [key for key in columns or keys if key in keys], partial(shown, declared=declared))
     numeric = [all(re.fullmatch(r"[-+>=<]*[\d.,e%-]*|N/A", line[n]) for line in cells) for n in range(len(heads))]
     return _markdown(heads, cells, numeric) if form == "markdown" else _table(heads, cells, numeric)
 
 
-def _spread(rows: Sequence[Row], keys: list[str], cell: Any) -> tuple[list[str], list[list[Any]]]:
+def _spread(rows: Sequence[AnyRow], keys: list[str], cell: Any) -> tuple[list[str], list[list[Any]]]:
     """A column for each label, in the place of `labels`."""
     labels = list(dict.fromkeys(label for row in rows for label in row.get("labels", {})))
     heads, getters = [], []
@@ -55,14 +60,15 @@ def _spread(rows: Sequence[Row], keys: list[str], cell: Any) -> tuple[list[str],
     ]
 
 
-def shown(row: Row, key: str) -> str:
+def shown(row: AnyRow, key: str, declared: Columns = NO_COLUMNS) -> str:
     """One value as a person reads it."""
-    value = row.get(key)
-    bound = ">=" if key in _LOWER_BOUNDS and row.get("lower_bound") and value is not None else ""
-    is_share = _SHARES.fullmatch(key) is not None and "token" not in key
-    if key.endswith("interval") and isinstance(value, list) and value:
+    value, column = row.get(key), declared.get(key, UNDECLARED)
+    is_share = column.unit is Unit.SHARE
+    if column.is_interval and isinstance(value, list):
         return " to ".join("any" if end is None else _words(end, is_share) for end in value)
-    return bound + _words(value, is_share)
+    if column.item_words and value:
+        value = list(map(column.item_words, value))
+    return ">=" * bool(column.bound and row.get(column.bound) and value is not None) + _words(value, is_share)
 
 
 def _words(value: Any, is_share: bool = False) -> str:
@@ -82,7 +88,7 @@ def _words(value: Any, is_share: bool = False) -> str:
 
 
 def _raw(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, dict | list | bool) else value
+    return json_text(value) if isinstance(value, dict | list | bool) else value
 
 
 def _csv(heads: list[str], cells: list[list[Any]]) -> str:

@@ -1,22 +1,49 @@
 """Whether a card's checks can tell a fix from no fix."""
 
 from pathlib import Path
+from typing import Annotated, Literal, TypedDict
 
 from seamtap.harness.study.git import GitFailed
 from seamtap.harness.study.grading import outcome, run_checks
 from seamtap.harness.study.processes import InfrastructureFailure
 from seamtap.harness.study.study import Task
+from seamtap.recordings.columns import Basis, Column, Unit
 from seamtap.recordings.globs import matches_any
-from seamtap.recordings.plan import Check
-from seamtap.recordings.rows import Row
+from seamtap.recordings.plan import Check, TaskType
+
+PassOrFail = Literal["pass", "fail"]
 
 
-def _summary(checks: list[Check], kind: str) -> str | None:
+class ValidationRow(TypedDict):
+    task: Annotated[str, Column(Unit.TEXT, Basis.NAME, "The card's id.")]
+    type: Annotated[TaskType, Column(Unit.TEXT, Basis.NAME, "The card's type.")]
+    must_pass_frozen: Annotated[
+        PassOrFail | None, Column(Unit.TEXT, Basis.GRADES, "The must-pass checks at the frozen commit.")
+    ]
+    must_pass_reference: Annotated[
+        PassOrFail | None, Column(Unit.TEXT, Basis.GRADES, "The same with the reference patch.")
+    ]
+    regression_frozen: Annotated[
+        PassOrFail | None, Column(Unit.TEXT, Basis.GRADES, "The regression checks at the frozen commit.")
+    ]
+    regression_reference: Annotated[
+        PassOrFail | None, Column(Unit.TEXT, Basis.GRADES, "The same with the reference patch.")
+    ]
+    valid: Annotated[
+        bool | None, Column(Unit.FLAG, Basis.GRADES, "Whether the card is sound; null if it has no checks.")
+    ]
+    already_failing: Annotated[
+        list[str], Column(Unit.TEXT, Basis.GRADES, "Regression tests that fail at the frozen commit.")
+    ]
+    problems: Annotated[list[str], Column(Unit.TEXT, Basis.GRADES, "What is wrong with the card.")]
+
+
+def _summary(checks: list[Check], kind: str) -> PassOrFail | None:
     passed = [check.exit_code == 0 for check in checks if check.kind == kind]
     return None if not passed else "pass" if all(passed) else "fail"
 
 
-def validate(task: Task, study: Path, out: Path | None = None) -> Row:
+def validate(task: Task, study: Path, out: Path | None = None) -> ValidationRow:
     card = task.card
     frozen: list[Check] = []
     patched: list[Check] = []

@@ -1,6 +1,7 @@
 """The model APIs, each as a reader of its responses."""
 
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from seamtap.recordings.dialects.base import Dialect
@@ -9,30 +10,36 @@ from seamtap.recordings.dialects.messages import Messages
 from seamtap.recordings.dialects.responses import Responses
 from seamtap.recordings.records import Api
 
-_ENDPOINTS: dict[str, Api] = {
-    "/chat/completions": "chat",
-    "/completions": "completions",
-    "/responses": "responses",
-    "/responses/compact": "responses",
-    "/messages": "messages",
-    "/embeddings": "embeddings",
+
+class MeterRules(NamedTuple):
+    endpoints: dict[str, Api]  # by how a path ends
+    dialects: dict[Api, type[Dialect]]
+
+
+# `check` reads each response again by the version that it states, so a released version never changes. To read
+# anything otherwise, add a version whose dialects are subclasses of the last one's.
+METERS = {
+    1: MeterRules(
+        {
+            "/chat/completions": "chat",
+            "/completions": "completions",
+            "/responses": "responses",
+            "/responses/compact": "responses",
+            "/messages": "messages",
+            "/embeddings": "embeddings",
+        },
+        {"chat": Chat, "completions": Chat, "responses": Responses, "messages": Messages, "embeddings": Embeddings},
+    ),
 }
-_DIALECTS: dict[Api, type[Dialect]] = {
-    "chat": Chat,
-    "completions": Chat,
-    "responses": Responses,
-    "messages": Messages,
-    "embeddings": Embeddings,
-    "other": Dialect,
-}
+METER_VERSION = max(METERS)
 
 
 @lru_cache(maxsize=64)
-def api_of(method: str, target: str) -> Api:
+def api_of(method: str, target: str, version: int = METER_VERSION) -> Api:
     # Decoded as the server will decode it, so that no spelling of an endpoint goes unmetered.
-    path = unquote(target.partition("?")[0]).rstrip("/")
-    return next((api for ending, api in _ENDPOINTS.items() if method == "POST" and path.endswith(ending)), "other")
+    path, endpoints = unquote(target.partition("?")[0]).rstrip("/"), METERS[version].endpoints
+    return next((api for ending, api in endpoints.items() if method == "POST" and path.endswith(ending)), "other")
 
 
-def dialect_for(api: Api) -> Dialect:
-    return _DIALECTS[api]()
+def dialect_for(api: Api, version: int = METER_VERSION) -> Dialect:
+    return METERS[version].dialects.get(api, Dialect)()

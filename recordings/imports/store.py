@@ -6,6 +6,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import msgspec
 from seamtap.recordings import names
 from seamtap.recordings.blobs import pack
 from seamtap.recordings.errors import SeamtapError, TooLarge, WrongUsage
-from seamtap.recordings.imports import FORMATS, atif, mini, model, openhands, sweagent, swebench, table
+from seamtap.recordings.imports import FORMATS, RUN_READERS, model, swebench, table
 from seamtap.recordings.imports.model import Attestation, ImportedCall, ImportedRun
 from seamtap.recordings.imports.sources import Sources
 from seamtap.recordings.jsonvalues import storable, well_formed
@@ -35,13 +36,6 @@ from seamtap.recordings.records import (
 from seamtap.recordings.rows import run_columns
 from seamtap.recordings.writer import RunWriter
 
-_RUN_READERS = {
-    "mini-swe-agent": mini.read,
-    "swe-agent": sweagent.read,
-    "openhands": openhands.read,
-    "atif": atif.read,
-    "table": table.read,
-}
 _JSON = {"content-type": "application/json"}
 
 
@@ -69,8 +63,9 @@ def import_files(
     require_writable_set(root)
     try:
         existing = [read_run(folder, calls=False) for folder in run_folders(root)]
-        if kind in _RUN_READERS:
-            _add_runs(root, _RUN_READERS[kind](sources), labels, existing, result)
+        if kind in RUN_READERS:
+            reader = import_module(f"{__package__}.{RUN_READERS[kind]}")
+            _add_runs(root, reader.read(sources), labels, existing, result)
         elif kind == "swebench":
             _add_verdicts(root, list(swebench.read(sources)), labels, existing, result)
         else:

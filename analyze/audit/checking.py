@@ -1,0 +1,176 @@
+"""Holding a set's claims, and figures quoted from it, against its JSONL alone."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from seamtap.analyze.audit import asking, prose, recomputing
+from seamtap.analyze.audit.claims import (
+    CLAIMS_FORMAT,
+    Claims,
+    unpublished,
+)
+from seamtap.analyze.audit.files import SetFiles
+from seamtap.analyze.audit.findings import as_row, finding, unknown_version
+from seamtap.analyze.audit.metrics import CountedRuns
+from seamtap.analyze.audit.reading import PathLike, SetReading
+from seamtap.analyze.audit.result import Audit
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.behaviour.version import RULES_VERSION
+from seamtap.analyze.facts.own_columns import Metrics
+from seamtap.analyze.sets.workers import WorkerPool, in_turn
+from seamtap.recordings import names
+from seamtap.recordings.documents import parse_document
+from seamtap.recordings.errors import SeamtapError, WrongUsage
+from seamtap.recordings.imports.sources import read_text
+from seamtap.recordings.plan import consistent, digest_of
+from seamtap.recordings.terminal import counted
+
+_DESKTOP_LITTER = ("Thumbs.db", "desktop.ini")
+
+
+def check(
+    path: PathLike,
+    *,
+    expect: str | None = None,
+    docs: Sequence[PathLike] = (),
+    claims: Mapping[str, str] | None = None,
+    where: Mapping[str, str] | None = None,
+    metrics: Metrics | None = None,
+    exclusive_server: bool = False,
+    strict: bool = False,
+    pool: WorkerPool = in_turn,
+) -> Audit:
+    """Verify every file and recompute every figure. Writes nothing, and never opens the index or the cache."""
+    pinned = _pinned(expect)
+    set_files = SetFiles.of(path)
+    data = set_files.document(names.CLAIMS)
+    published = None if data is None else parse_document(data, set_files.root / names.CLAIMS, Claims, CLAIMS_FORMAT)
+    if published and published.plan:
+        consistent(published.plan, set_files.root / names.CLAIMS)
+    if published is None and not set_files.runs():
+        raise SeamtapError(f"no recordings in {path}: no folder in it has a {names.WIRE}")
+    if published is None and (pinned or not (docs or claims)):
+        raise unpublished(set_files.root)
+    texts = {str(doc): read_text(Path(doc)) for doc in docs}
+    reading = SetReading(set_files, published.thresholds if published else Thresholds(), metrics, pool)
+    audit, exclusions = reading.audit, published.exclusions if published else []
+    audit.files, audit.digest = len(reading.digests), None if data is None else digest_of(data)
+    if audit.plan and pinned == audit.plan.digest:
+        audit.warnings.append("that digest is the protocol's: it pins the plan, but not the runs or the figures")
+    elif pinned and audit.digest != pinned:
+        what = f"is not the one that was cited: its digest is {audit.digest}"
+        audit.findings.insert(0, finding("evidence_changed", what, set_files.root / names.CLAIMS))
+    evidence = reading.evidence(exclusions, published)
+    gaps = reading.gaps(audit.plan or (published.plan if published else None), exclusions, exclusive_server)
+    if published is None:
+        audit.warnings.append(f"{set_files.root} has no {names.CLAIMS}, so nothing shows that its files are unchanged")
+    else:
+        _against_claims(reading, published, evidence)
+    audit.findings += gaps
+    # Claims of format 1 promised nothing of an import's own totals. Without claims, only what was asked is judged.
+    if published and published.format > 1:
+        audit.findings += reading.import_gaps(exclusions)
+    else:
+        absent = [each.message for each in reading.import_gaps(exclusions)]
+        audit.warnings += absent
+        audit.unchecked += [f"{each}, which claims of format 1 do not rule out" for each in absent if published]
+    if reading.is_sound:  # figures from part of a set would only be noise
+        _test_figures(
+            audit, evidence, texts, claims or {}, where or {}, set_files.name, published.own if published else []
+        )
+    if strict:
+        audit.findings += [finding("unchecked", each) for each in audit.unchecked]
+    audit.unchecked += [
+        each.message for each in audit.findings if each.kind == "unchecked" and each.message not in audit.unchecked
+    ]
+    return audit
+
+
+def _pinned(expect: str | None) -> str | None:
+    if expect is None:
+        return None
+    if not (digits := re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", expect.strip().lower())):
+        raise WrongUsage("--expect takes the whole digest that `publish` printed: sha256: and 64 digits")
+    return f"sha256:{digits[1]}"
+
+
+def _against_claims(reading: SetReading, published: Claims, evidence: CountedRuns) -> None:
+    audit, root, present = reading.audit, reading.set_files.root, reading.digests
+    earlier = len(audit.findings)
+    for name in sorted(published.files.keys() | {name for name in present if Path(name).name not in _DESKTOP_LITTER}):
+        if {"", ".."} & set(name.split("/")):
+            raise SeamtapError(f"{root / names.CLAIMS} names {name[:200]!r}, a path that leads outside the set")
+        if name not in present:
+            audit.findings.append(finding("evidence_incomplete", "is missing", root / name))
+        elif published.files.get(name) != present[name]:
+            what = "has changed" if name in published.files else "was added"
+            audit.findings.append(finding("evidence_changed", f"{what} since publication", root / name))
+    # Figures from other files than the published ones would differ, and only bury the cause.
+    is_comparable = reading.is_sound and len(audit.findings) == earlier
+    audit.findings[:] = dict.fromkeys(audit.findings)
+    if published.format > 1 and audit.plan and published.plan != audit.plan:
+        audit.findings.append(
+            finding("evidence_changed", f"is not the plan that {names.CLAIMS} has", root / names.PLAN)
+        )
+    if not recomputing.count(published.figures):
+        audit.findings.append(finding("evidence_incomplete", "states no figure", root / names.CLAIMS))
+    if reading.is_sound and not evidence.runs:
+        audit.findings.append(finding("evidence_incomplete", "has no run that counts", root))
+    if not 1 <= published.rules_version <= RULES_VERSION:
+        audit.findings.append(
+            unknown_version(f"states version {published.rules} of the behaviour rules", root / names.CLAIMS)
+        )
+    elif is_comparable and evidence.runs:
+        _recompute(audit, published, evidence)
+
+
+def _recompute(audit: Audit, published: Claims, evidence: CountedRuns) -> None:
+    skipped: list[str] = []
+    audit.figures = recomputing.count(published.figures)
+    for claimed in published.figures:
+        found = list(recomputing.differences(claimed, evidence, published.own, skipped))
+        unchecked = [each for each in found if each.kind == "unchecked"]
+        audit.findings += [each for each in found if each.kind != "unchecked"]
+        audit.unchecked += [each.message for each in unchecked]
+        audit.figures -= sum(as_row(each)["figures"] for each in unchecked)
+        audit.notes += recomputing.corrections(claimed, evidence) if len(found) == len(unchecked) else []
+        audit.basis.append(recomputing.basis(claimed, evidence, published.own))
+    audit.figures -= len(skipped)
+    if skipped:
+        what = (
+            f"{counted(len(skipped), 'figure')} in the experimenter's own columns ({', '.join(sorted(set(skipped)))})"
+        )
+        audit.unchecked.append(f"{what}; if you trust the code that defines them, pass it with --metrics")
+    usual = asdict(Thresholds())
+    if chosen := [f"{name}={value}" for name, value in asdict(published.thresholds).items() if value != usual[name]]:
+        audit.notes.append(
+            f"stalls are counted as they were published, with {', '.join(chosen)}, which is not today's default"
+        )
+
+
+def _test_figures(
+    audit: Audit,
+    evidence: CountedRuns,
+    texts: Mapping[str, str],
+    claims: Mapping[str, str],
+    where: Mapping[str, str],
+    set_name: str,
+    own: list[str],
+) -> None:
+    for file, text in texts.items():
+        reviewed = prose.review(text, file, evidence, set_name, own)
+        audit.findings += reviewed.findings
+        audit.tested += reviewed.checked
+        audit.unchecked += reviewed.unchecked
+        if not reviewed.checked:
+            others = "; its markers are for a folder of another name" * bool(reviewed.unchecked)
+            audit.findings.append(
+                finding("evidence_incomplete", f"marks no figure of the set {set_name}{others}", file)
+            )
+    for name, text in claims.items():
+        tested, found = asking.check_claim(name, text, where, evidence)
+        audit.tested.append(tested)
+        audit.findings += [found] if found else []
+    audit.notes += [note for each in audit.tested for note in each["notes"]]

@@ -1,0 +1,118 @@
+"""Writing a set's figures, and the digests of their evidence, to claims.json."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from seamtap import __version__
+from seamtap.analyze.audit import completeness, prose, recomputing
+from seamtap.analyze.audit.claims import (
+    CLAIMS_FORMAT,
+    Claims,
+    Exclusion,
+    read_claims,
+    write_claims,
+)
+from seamtap.analyze.audit.files import SetFiles, evidence_names, write_archive
+from seamtap.analyze.audit.metrics import OPTIONS, CountedRuns, latest
+from seamtap.analyze.audit.reading import PathLike, SetReading
+from seamtap.analyze.audit.result import Audit
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.behaviour.version import RULES_VERSION
+from seamtap.analyze.facts.own_columns import Metrics
+from seamtap.analyze.sets.workers import WorkerPool, in_turn
+from seamtap.recordings import names
+from seamtap.recordings.documents import replace_file
+from seamtap.recordings.errors import DamagedRecording, SeamtapError, WrongUsage
+from seamtap.recordings.imports.sources import read_text
+from seamtap.recordings.terminal import counted
+
+
+def publish(
+    path: PathLike,
+    by: Sequence[str] = (),
+    *,
+    exclude: Mapping[str, str] | None = None,
+    compare: Mapping[str, str] | None = None,
+    seed: int = 0,
+    thresholds: Thresholds | None = None,
+    metrics: Metrics | None = None,
+    docs: Sequence[PathLike] = (),
+    archive: PathLike | None = None,
+    pool: WorkerPool = in_turn,
+) -> Audit:
+    """Write claims.json, with every analysis that the runs allow. Its findings are gaps that `check` will report."""
+    set_files, thresholds = SetFiles.of(path), thresholds or Thresholds()
+    if set_files.archive or not set_files.runs():
+        raise SeamtapError(f"no recordings in {path}: it is not a folder of runs")
+    if archive and Path(archive).suffix.lower() != ".zip":
+        raise WrongUsage(f"the archive is a zip file, so its name must end in .zip, unlike {archive}")
+    reading = SetReading(set_files, thresholds, metrics, pool, finds_secrets=True)
+    audit, exclusions = reading.audit, _exclusions(reading, exclude or {})
+    evidence = reading.evidence(exclusions)
+    audit.findings += (
+        reading.gaps(audit.plan, exclusions, False) + reading.import_gaps(exclusions) if reading.is_sound else []
+    )
+    if damage := [each for each in audit.findings if each.kind == "evidence_changed" or not reading.is_sound]:
+        raise DamagedRecording(f"nothing was published, because {damage[0].message}")
+    now = SetFiles.of(path)
+    if {name: now.sizes[name] for name in evidence_names(now)} != {
+        name: set_files.sizes[name] for name in reading.digests
+    }:
+        raise SeamtapError(f"nothing was published, because {set_files.root} is still being recorded")
+    if not evidence.runs:
+        raise WrongUsage("every run is excluded, so there is nothing to publish")
+    figures = recomputing.usual_figures(evidence, by, seed, dict(compare or {}))
+    stated: dict[str, Any] = {
+        "plan": audit.plan,
+        "exclusions": exclusions,
+        "stall": asdict(thresholds),
+        "own": list(metrics or ()),
+    }
+    stated |= {"rules": RULES_VERSION, "metrics": {name: latest(name) for name in OPTIONS}}
+    evidence = evidence._replace(published=Claims(CLAIMS_FORMAT, __version__, {}, figures, **stated))
+    filled = {Path(doc): _fill(Path(doc), evidence, set_files.name, audit) for doc in docs}
+    audit.warnings += _since_last_publication(set_files.root, reading.digests, exclusions)
+    write_claims(set_files.root, reading.digests, figures, **stated)
+    for doc, text in filled.items():
+        replace_file(doc.resolve(), text.encode(), doc.stat().st_mode & 0o777)
+    if archive:
+        write_archive(set_files, [names.CLAIMS, *reading.digests], Path(archive))
+    audit.warnings += [message for run in reading.examined for message in run.secrets]
+    audit.files, audit.figures = len(reading.digests), recomputing.count(figures)
+    audit.digest = set_files.digest(names.CLAIMS)
+    return audit
+
+
+def _since_last_publication(root: Path, digests: dict[str, str], exclusions: list[Exclusion]) -> Iterator[str]:
+    with contextlib.suppress(SeamtapError):  # there were no claims, or none that can be read
+        before = read_claims(root)
+        if lost := [name for name, digest in before.files.items() if digests.get(name) != digest]:
+            yield f"{counted(len(lost), 'file')} changed or went since the last publication, such as {lost[0]}"
+        if dropped := sorted({each.run for each in before.exclusions} - {each.run for each in exclusions}):
+            yield f"no longer excluded, since --exclude was not given again: {', '.join(dropped)}"
+
+
+def _exclusions(reading: SetReading, given: Mapping[str, str]) -> list[Exclusion]:
+    plan = reading.audit.plan
+    known = {run.folder for run in reading.examined} | {trial.run for trial in (plan.trials if plan else ())}
+    for name, reason in given.items():
+        if name not in known or not reason.strip():
+            raise WrongUsage(f"an exclusion needs a run's name and a reason; {name!r} is no run, or has none")
+    retried = {
+        run.folder: f"a retried attempt: {(run.summary and run.summary.trial.why) or 'the study was interrupted'}"
+        for run in reading.examined
+        if completeness.is_attempt(run)
+    }
+    return [Exclusion(name, reason) for name, reason in (retried | dict(given)).items()]
+
+
+def _fill(doc: Path, evidence: CountedRuns, set_name: str, audit: Audit) -> str:
+    read_text(doc)  # for its errors; the bytes keep their line ends and mark
+    reviewed = prose.review(doc.read_bytes().decode(), str(doc), evidence, set_name, [])
+    if not reviewed.checked:
+        raise SeamtapError(f"{doc} marks no figure of this set; docs/auditing.md shows the markers")
+    audit.tested += reviewed.checked
+    return reviewed.text

@@ -1,0 +1,108 @@
+"""A whole set, as `publish` and `check` both read it."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from seamtap.analyze.audit import completeness, reconciling
+from seamtap.analyze.audit.claims import (
+    Claims,
+    Exclusion,
+)
+from seamtap.analyze.audit.examining import Examined, RunToExamine, examine
+from seamtap.analyze.audit.files import SetFiles, evidence_names
+from seamtap.analyze.audit.findings import Finding, finding, from_damage
+from seamtap.analyze.audit.metrics import CountedRuns
+from seamtap.analyze.audit.result import Audit
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.facts.own_columns import Metrics
+from seamtap.analyze.sets.workers import WorkerPool, in_turn
+from seamtap.recordings import names
+from seamtap.recordings.documents import parse_document
+from seamtap.recordings.errors import DamagedRecording
+from seamtap.recordings.plan import PLAN_FORMAT, Plan, consistent
+from seamtap.recordings.reader import load_run
+
+PathLike = str | os.PathLike[str]
+
+
+class SetReading:
+    """A set, read whole and held against itself and its plan."""
+
+    def __init__(
+        self,
+        set_files: SetFiles,
+        thresholds: Thresholds,
+        metrics: Metrics | None,
+        pool: WorkerPool,
+        *,
+        finds_secrets: bool = False,
+    ) -> None:
+        self.set_files, self.audit = set_files, Audit()
+        requests = [
+            RunToExamine(folder, files, thresholds, metrics, finds_secrets) for folder, files in set_files.runs()
+        ]
+        found = (in_turn if metrics else pool)(examine, requests)  # a user's functions cannot be sent
+        self.examined: list[Examined] = sorted(found, key=lambda run: run.folder)
+        self.digests = {name: digest for run in self.examined for name, digest in run.digests.items()}
+        self.digests |= {name: set_files.digest(name) for name in evidence_names(set_files) if name not in self.digests}
+        self.digests = dict(sorted(self.digests.items()))
+        findings = self.audit.findings
+        findings += [each for run in self.examined for each in run.findings]
+        findings += completeness.copies(set_files.root, self.examined)
+        self._proxy_logs = []
+        try:
+            with set_files.reading():
+                self._proxy_logs = [
+                    load_run(set_files.root, [log], set_files.opener).snapshots for log in set_files.server_logs()
+                ]
+            if (data := set_files.document(names.PLAN)) is not None:
+                path = set_files.root / names.PLAN
+                self.audit.plan = consistent(parse_document(data, path, Plan, PLAN_FORMAT), path)
+        except DamagedRecording as error:
+            findings.append(from_damage(error))
+        self.is_sound = not findings
+
+    def evidence(self, exclusions: Sequence[Exclusion], published: Claims | None = None) -> CountedRuns:
+        audit, reasons = self.audit, {each.run: each.reason for each in exclusions}
+        audit.runs = [run.summary for run in self._counted(reasons) if run.summary]
+        present = {run.folder: run.summary for run in self.examined}
+        for name, reason in reasons.items():
+            run = present.get(name)
+            audit.exclusions.append({"run": name, "reason": reason, "resolved": run and run.resolved})
+        audit.warnings += [message for run in self._counted(reasons) for message in run.warnings]
+        audit.warnings += [message for run in audit.runs for message in run.warnings]
+        audit.warnings += [
+            f"{self.set_files.root / run.folder}: a later grade overrules the study's own"
+            for run in self._counted(reasons)
+            if run.is_regraded
+        ]
+        return CountedRuns(audit.runs, audit.plan, published)
+
+    def _counted(self, excluded: Mapping[str, str]) -> list[Examined]:
+        return [run for run in self.examined if run.folder not in excluded and not completeness.is_attempt(run)]
+
+    def import_gaps(self, exclusions: Sequence[Exclusion]) -> list[Finding]:
+        runs = self._counted({each.run: each.reason for each in exclusions})
+        return list(completeness.against_sources(self.set_files.root, runs))
+
+    def gaps(self, plan: Plan | None, exclusions: Sequence[Exclusion], exclusive: bool) -> list[Finding]:
+        """What is absent or extra, against the plan and against the server."""
+        root, excluded = self.set_files.root, {each.run: each.reason for each in exclusions}
+        found = list(completeness.against_plan(root, plan, self.examined, excluded)) if plan else []
+        if plan is None and any(run.terms for run in self.examined if run.folder):
+            found.append(
+                finding("evidence_incomplete", "is missing, though these runs are a study's", root / names.PLAN)
+            )
+        if self.is_sound:
+            traffic = [run.traffic for run in self.examined if run.traffic]
+            self.audit.servers = reconciling.reconcile(traffic, self._proxy_logs)
+        for server in self.audit.servers:
+            said = reconciling.describe(server)
+            if server["status"] == "differs" and (exclusive or server["exclusive"]):
+                is_absent = server["unrecorded_prompt_tokens"] or server["unrecorded_completion_tokens"]
+                found.append(finding("evidence_incomplete" if is_absent else "number_differs", said))
+            elif server["status"] == "differs":
+                self.audit.warnings.append(
+                    f"{said}. Either calls went around the proxy, or the server is shared or has several replicas."
+                )
+        return found

@@ -1,0 +1,61 @@
+"""The rows of `seamtap stalls` and `seamtap failures`, and the stalls' totals."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, cast
+
+from seamtap.analyze.agreement import OfCase
+from seamtap.analyze.behaviour.columns import FailureColumns, StallColumns
+from seamtap.analyze.columns import Grouped, StalledRuns
+from seamtap.analyze.facts.figures import total
+from seamtap.analyze.selection import groups
+from seamtap.analyze.summary import Summary
+from seamtap.recordings.columns import Basis, Column, Unit, columns_of, picked
+from seamtap.recordings.rows import GradedRun, OfRun
+
+
+class StallRow(OfRun, StallColumns):
+    pass
+
+
+class FailureRow(GradedRun, FailureColumns, OfCase):
+    pass
+
+
+class StallTotalsRow(Grouped, StalledRuns):
+    runs: Annotated[int, Column(Unit.COUNT, Basis.TRAFFIC, "Runs whose calls are known.")]
+    stalls: Annotated[int, Column(Unit.COUNT, Basis.RULES, "The stalls of all of them.")]
+    recovered: Annotated[int, Column(Unit.COUNT, Basis.RULES | Basis.GRADES, "Stalls that the agent recovered from.")]
+    kinds: Annotated[dict[str, int], Column(Unit.COUNT, Basis.RULES, "The stalls of each kind.", is_tally=True)]
+    stall_tokens: Annotated[int | None, Column(Unit.TOKENS, Basis.RULES, "The tokens that the stalls wasted.")]
+
+
+STALL_COLUMNS, FAILURE_COLUMNS = columns_of(StallRow), columns_of(FailureRow)
+
+
+def stall_rows(runs: Sequence[Summary]) -> list[StallRow]:
+    return [{"run": run.name, **stall} for run in runs for stall in run.row["stalls"]]
+
+
+def failure_rows(runs: Sequence[Summary]) -> list[FailureRow]:
+    return [
+        cast(FailureRow, picked({**run.row, "case": run.case}, FAILURE_COLUMNS)) for run in runs if run.row["failure"]
+    ]
+
+
+def stall_totals(runs: Sequence[Summary], by: Sequence[str]) -> list[StallTotalsRow]:
+    rows: list[StallTotalsRow] = []
+    for labels, members in groups(runs, by):
+        seen = [run for run in members if run.row["steps"] is not None]
+        stalls = stall_rows(seen)
+        row: StallTotalsRow = {
+            "labels": labels,
+            "runs": len(seen),
+            "stalled_runs": sum(bool(run.row["stalls"]) for run in seen),
+            "stalls": len(stalls),
+            "recovered": sum(stall["recovered"] for stall in stalls),
+            "kinds": dict(sorted(Counter(stall["kind"] for stall in stalls).items())),
+            "stall_tokens": total(stall["tokens"] for stall in stalls) if stalls else 0,
+        }
+        rows += [row] if seen else []
+    return rows

@@ -1,0 +1,100 @@
+"""The difference between two rates: its test, and its interval."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from statistics import NormalDist, fmean
+from typing import Literal, NamedTuple
+
+from seamtap.analyze.statistics.levels import ALPHA, DRAWS, Interval, Z
+from seamtap.analyze.statistics.rates import TaskScore, wilson
+
+MIN_DIFFERING_TASKS = 6  # with fewer, no sign test can reach p < 0.05
+_MAX_EXACT_WORK = 2 * 10**8
+
+PairedScores = Sequence[tuple[TaskScore, TaskScore]]  # for each task, one side's and then the baseline's
+SignificanceTest = Literal["mcnemar", "sign_flip", "fisher"]
+
+
+class Difference(NamedTuple):
+    estimate: float
+    approximate_interval: Interval
+    test: SignificanceTest
+    p_value: float
+
+    @property
+    def interval(self) -> Interval:
+        """It leaves out zero exactly when the test is significant.
+
+        Where the approximate interval and the exact test disagree, the end next to zero comes from the test: it is
+        as many standard errors from the estimate as the p-value implies (Miettinen's test-based limit).
+        """
+        low, high = self.approximate_interval
+        is_significant = self.p_value < ALPHA
+        if is_significant == (low > 0 or high < 0):
+            return [low, high]
+        share = 1 + Z / NormalDist().inv_cdf(min(0.49, max(self.p_value, 1e-300) / 2))
+        end = self.estimate * (max(share, 1e-9) if is_significant else min(share, 0))
+        return [min(1.0, max(-1.0, each)) for each in ((end, high) if self.estimate > 0 else (low, end))]
+
+
+def task_differences(pairs: PairedScores) -> list[Fraction]:
+    return [Fraction(*one) - Fraction(*other) for one, other in pairs]
+
+
+def difference(pairs: PairedScores, seed: int = 0) -> Difference:
+    """Over the tasks; or over the runs, if there is only one task."""
+    exact = task_differences(pairs)
+    estimate = float(sum(exact) / len(exact))
+    if len(pairs) == 1:
+        return Difference(estimate, unpaired_interval(*pairs[0]), "fisher", fisher_p(*pairs[0]))
+    test: SignificanceTest = "mcnemar" if all(one[1] == other[1] == 1 for one, other in pairs) else "sign_flip"
+    return Difference(estimate, paired_interval(list(map(float, exact)))[0], test, sign_flip_p(exact, seed))
+
+
+def paired_interval(differences: Sequence[float]) -> tuple[Interval, float]:
+    """The interval of a mean difference between -1 and 1, and its standard error.
+
+    One task that was gained and one that was lost are added, so that a few tasks that agree cannot give an interval
+    of no width. With one run a task, this is the interval of Bonett and Price.
+    """
+    padded = [*differences, 1.0, -1.0]
+    centre, observed = fmean(padded), fmean(differences)
+    error = math.sqrt((fmean(each * each for each in padded) - centre**2) / len(padded))
+    return [max(-1.0, min(observed, centre - Z * error)), min(1.0, max(observed, centre + Z * error))], error
+
+
+def sign_flip_p(differences: Sequence[Fraction], seed: int = 0) -> float:
+    """Two-sided, and exact unless that is too much work. With one run a task, it is McNemar's exact test."""
+    import numpy as np
+
+    unit = math.lcm(*(each.denominator for each in differences))
+    weights = [abs(int(each * unit)) for each in differences if each]
+    total, observed = sum(weights), abs(sum(differences, Fraction())) * unit
+    if total * len(weights) > _MAX_EXACT_WORK:
+        sizes, random = (
+            np.array([abs(each.numerator) / each.denominator for each in differences if each]),
+            np.random.RandomState(seed),
+        )
+        sums = [abs(sizes @ (2 * random.randint(2, size=len(sizes)) - 1)) for _ in range(DRAWS)]
+        return (1 + int(np.sum(np.array(sums) >= float(abs(sum(differences))) - 1e-9))) / (1 + DRAWS)
+    chances = np.zeros(total + 1)  # of each sum of the weights that come out positive
+    chances[0] = 1
+    for weight in weights:
+        chances[weight:] += chances[:-weight].copy()
+        chances /= 2
+    return min(1.0, math.fsum(chances[np.abs(2 * np.arange(total + 1) - total) >= int(observed)]))
+
+
+def fisher_p(one: TaskScore, other: TaskScore) -> float:
+    """Fisher's exact test, two-sided."""
+    resolved = one[0] + other[0]
+    ways = [math.comb(one[1], n) * math.comb(other[1], resolved - n) for n in range(min(one[1], resolved) + 1)]
+    return sum(each for each in ways if each <= ways[one[0]]) / sum(ways)
+
+
+def unpaired_interval(one: TaskScore, baseline: TaskScore) -> Interval:
+    """Newcombe's interval for the difference of two rates."""
+    p, q = one[0] / one[1], baseline[0] / baseline[1]
+    (p_low, p_high), (q_low, q_high) = wilson(p, one[1]), wilson(q, baseline[1])
+    return [p - q - math.hypot(p - p_low, q_high - q), p - q + math.hypot(p_high - p, q - q_low)]
