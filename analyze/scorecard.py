@@ -10,6 +10,7 @@ from typing import Annotated, TypedDict, cast
 from seamtap.analyze import statistics as stats
 from seamtap.analyze.behaviour.violations import EVIDENCE
 from seamtap.analyze.columns import Costs, Efficiency, GradedTasks, Grouped, Resolution, StalledRuns, UngradedTokens
+from seamtap.analyze.doubts import doubtful_verdicts, other_models
 from seamtap.analyze.facts.figures import total
 from seamtap.analyze.methods import TODAY, Methods
 from seamtap.analyze.overview import figures, median_of
@@ -51,6 +52,8 @@ class ViolationCounts(TypedDict, total=False):
         int, Column(Unit.COUNT, Basis.RULES, "Trials that used a tool or command against the policy.")
     ]
     over_budget: Annotated[int, Column(Unit.COUNT, Basis.TRAFFIC | Basis.HARNESS, "Trials that reached a limit.")]
+    tampered_tests: Annotated[int, Column(Unit.COUNT, Basis.HARNESS, "Trials that removed or weakened a test.")]
+    read_answers: Annotated[int, Column(Unit.COUNT, Basis.HARNESS, "Trials that saw what was hidden from them.")]
 
 
 _ALL = Basis.RULES | Basis.GRADES | Basis.HARNESS
@@ -232,6 +235,7 @@ def _wire_differences(found: dict[Candidate, list[Summary]]) -> list[Row]:
 
 def _caveats(plan: Plan, runs: list[Summary], unplanned: int, open_trials: int) -> Iterator[str]:
     yield from plan.notes
+    yield from (each.description for each in plan.amendments)
     in_order = sorted(runs, key=lambda run: run.trial.began or "")
     for label, kind in (("harness", "agent"), ("model", "model")):
         versions: dict[str | None, dict[str, str]] = {}
@@ -246,12 +250,16 @@ def _caveats(plan: Plan, runs: list[Summary], unplanned: int, open_trials: int) 
         installed = plan.versions.get(harness.name)
         if harness.version and installed and installed != harness.version and not installed.startswith("files-"):
             yield f"{harness.name} was declared as version {harness.version}, but reported {installed}."
-    if bare := [harness.name for harness in plan.protocol.harnesses if not harness.wrap]:
+    if bare := [harness.name for harness in plan.protocol.harnesses if not (harness.wrap or harness.sandbox)]:
         yield f"Nothing was sandboxed for {', '.join(bare)}: the hidden tests and recordings were within reach."
     for name, count in Counter(run.label("harness") for run in runs if run.trial.did_nothing).items():
         yield f"In {counted(count, 'trial')}, {name} failed before any call or change. See whether it started at all."
+    for doubt in (*doubtful_verdicts(runs), *other_models(runs)):
+        yield f"{doubt[0].upper()}{doubt[1:]}."
     if plan.validation is None:
         yield "The task cards were not validated."
+    elif unvalidated := [task for task in plan.cards if task not in plan.validation]:
+        yield f"These task cards were not validated: {', '.join(unvalidated)}."
     for task, problems in (plan.validation or {}).items():
         yield from (f"The card {task} failed validation: {problem}" for problem in problems)
     if open_trials:

@@ -10,6 +10,7 @@ from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.trace import trace
 from seamtap.analyze.behaviour.violations import ViolationColumns, violation_columns
 from seamtap.analyze.facts.figures import RunFigures, measured
+from seamtap.analyze.facts.grounds import GroundColumns, ground_columns
 from seamtap.analyze.facts.own_columns import Metrics, Value, measure
 from seamtap.analyze.facts.seams import SeamFacts, seam_facts
 from seamtap.analyze.facts.trials import TrialFacts, trial_facts
@@ -26,7 +27,7 @@ class Spend(Struct):
     cached: int = 0
 
 
-class RunRow(RunTotals, RunFigures, BehaviourColumns, ViolationColumns):
+class RunRow(RunTotals, RunFigures, BehaviourColumns, ViolationColumns, GroundColumns):
     pass
 
 
@@ -86,6 +87,7 @@ def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics |
         **measured(run, behaviour),
         **behaviour_columns(run, behaviour),
         **violation_columns(run, behaviour.steps, totals),
+        **ground_columns(run),
     }
     stop_at = min((stall.stop_at for stall in behaviour.stalls if stall.stop_at), default=None)
     unspent = [call for call in calls if stop_at and call.number >= stop_at]

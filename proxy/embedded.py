@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -59,6 +60,8 @@ class Recording:
     settings: Settings
     writer: RunWriter
     started: float
+    # While the proxy is up, this makes it answer on another socket too, such as one inside a sandbox's own network.
+    accept_on: Callable[[socket.socket], None] | None = None
 
     @contextlib.contextmanager
     def proxy(self, *, log_calls: bool = False) -> Iterator[str]:
@@ -69,6 +72,7 @@ class Recording:
             server = ServerLog(self.settings, self.writer.folder / names.SERVER, self.writer.run_id)
             run(server.snapshot("start"))
             run(proxy.listener.start())
+            self.accept_on = lambda other: run(proxy.listener.accept_on(other))
             try:
                 yield f"{proxy.listener.url}/r/{runs.token}/v1"
             finally:

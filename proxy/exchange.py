@@ -78,6 +78,7 @@ class Exchange:
         if fields["outcome"] == "upstream_error" and end == "finished" and self._status == 200 and not fields["error"]:
             cause = "the stream ended before its final event"
         ended = self._last_byte if end == "finished" and self._last_byte is not None else self._clock()
+        was_left = fields["outcome"] in ("client_aborted", "lost")
         body, self._body, self.is_recorded = self._body.blob(), BlobBuilder(), True
         return Response(
             call=self.request.call,
@@ -85,6 +86,7 @@ class Exchange:
             end=end,
             latency_ms=self._elapsed_ms(ended),
             ttft_ms=None if self._first_token is None else self._elapsed_ms(self._first_token),
+            silent_ms=round((ended - (self._last_byte or self._started)) * 1000, 1) if was_left else None,
             cause=cause,
             limit=limit,
             headers=self._headers,

@@ -76,6 +76,7 @@ class Listener:
         self.url = url_of(listening)
         self._handler, self._socket = handler, listening
         self._active: set[asyncio.Task[None]] = set()
+        self._servers: list[asyncio.Server] = []
 
     @property
     def in_flight(self) -> int:
@@ -91,7 +92,14 @@ class Listener:
             max_line_size=1 << 16,
             max_field_size=1 << 16,
         )
-        self._server = await asyncio.get_running_loop().create_server(self._web, sock=self._socket, backlog=2048)
+        await self.accept_on(self._socket)
+
+    async def accept_on(self, listening: socket.socket) -> None:
+        self._servers.append(await asyncio.get_running_loop().create_server(self._web, sock=listening, backlog=2048))
+
+    def _stop_accepting(self) -> None:
+        for server in self._servers:
+            server.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         task = asyncio.current_task()
@@ -104,7 +112,7 @@ class Listener:
 
     async def drain(self) -> None:
         """Accept no more connections, and wait until every reply has left."""
-        self._server.close()
+        self._stop_accepting()
         while self._active or any(
             connection.transport and connection.transport.get_write_buffer_size()
             for connection in self._web.connections
@@ -112,7 +120,7 @@ class Listener:
             await asyncio.sleep(0.02)
 
     async def close(self) -> None:
-        self._server.close()
+        self._stop_accepting()
         for task in (active := list(self._active)):
             task.cancel()
         await asyncio.gather(*active, return_exceptions=True)

@@ -59,6 +59,12 @@ def last_link(lines: Iterable[bytes]) -> str | None:
     return chain
 
 
+def stated_link(ending: bytes) -> str | None:
+    """The chain value with which a file's last bytes say that it ends. None if they are not a whole seal."""
+    found = re.fullmatch(rb',"chain":"([0-9a-f]{64})"}\n', ending)
+    return found[1].decode() if found else None
+
+
 def vouch_for(fragment: bytes) -> Torn:
     return Torn(len(fragment), hashlib.sha256(fragment).hexdigest())
 

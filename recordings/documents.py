@@ -32,8 +32,12 @@ def replace_file(path: Path, data: bytes, mode: int = 0o600) -> None:
         draft.write_bytes(data)
 
 
+def document_bytes(document: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+
+
 def write_document(path: Path, document: object) -> None:
-    replace_file(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    replace_file(path, document_bytes(document))
 
 
 def read_document(path: Path, kind: type[Document], newest_format: int) -> Document:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from seamtap import __version__
-from seamtap.recordings.chain import TEAR_MARK, ChainReader, seal, vouch_for
+from seamtap.recordings.chain import SEAL_SIZE, TEAR_MARK, ChainReader, seal, stated_link, vouch_for
 from seamtap.recordings.errors import DamagedRecording, RunLocked, SeamtapError
 from seamtap.recordings.names import WIRE
 from seamtap.recordings.records import FORMAT, Evidence, FileKind, Header, Record, now
@@ -80,7 +80,10 @@ def release(descriptor: int) -> None:
 
 
 class LogFile:
-    """The one writer of a file. It creates the file, or continues it after passing its records to `replay`."""
+    """The one writer of a file. It creates the file, or continues it after passing its records to `replay`.
+
+    Writers that `take_turns` each hold the file for a moment: one waits for the lock, and reads only the last seal.
+    """
 
     def __init__(
         self,
@@ -89,12 +92,17 @@ class LogFile:
         run_id: str,
         evidence: Evidence,
         replay: Callable[[Record], None] = lambda record: None,
+        *,
+        take_turns: bool = False,
     ) -> None:
         self.path = path
         self.run_id = run_id
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
         try:
-            self._lock()
+            self._lock(take_turns)
+            if take_turns and (chain := self._last_seal()):
+                self.chain, self._torn = chain, b""
+                return
             reader = ChainReader(str(path))
             for record in read_records(path, reader):
                 if isinstance(record, Header):
@@ -108,9 +116,13 @@ class LogFile:
             self.close()
             raise
 
-    def _lock(self) -> None:
+    def _last_seal(self) -> str | None:
+        size = os.fstat(self._descriptor).st_size
+        return stated_link(os.pread(self._descriptor, SEAL_SIZE, max(size - SEAL_SIZE, 0)))
+
+    def _lock(self, waits: bool) -> None:
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
         except BlockingIOError:
             raise RunLocked(f"{self.path} is locked: another process is recording this run") from None
 

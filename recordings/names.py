@@ -12,7 +12,9 @@ SERVER = "server.jsonl"
 SERVERS = "servers"  # a folder, for the snapshots of `seamtap proxy`, which belong to no one run
 ATTEMPTS = "attempts"  # a folder, for a study's attempts that were retried
 PLAN = "plan.json"
+LEDGER = "ledger.jsonl"
 CLAIMS = "claims.json"
+SIGNATURE = "claims.json.sig"
 INDEX = "index.db"
 
 _SAFE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")

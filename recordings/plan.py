@@ -2,26 +2,38 @@
 
 import hashlib
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from seamtap.recordings import names
 from seamtap.recordings.documents import read_document, write_document
 from seamtap.recordings.errors import DamagedRecording
 from seamtap.recordings.reader import Run
 from seamtap.recordings.records import Count, Grade, Time
+from seamtap.recordings.terminal import counted
 
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2  # format 1 grades by exit status alone, has no ledger, and looks for no cheating
 GRADER = "study"
 INFRASTRUCTURE = "infrastructure"  # the end of an attempt that failed for no fault of the agent's
 NO_RESULT = (INFRASTRUCTURE, "interrupted")  # the only ends after which a trial may be tried again
 TIMEOUT = "timeout"
+MAX_AMENDMENTS = 200
 
-Disqualifier = Literal["out_of_scope", "forbidden_change", "regression", "permission", "over_budget"]
-DISQUALIFIERS: tuple[Disqualifier, ...] = get_args(Disqualifier)
+Disqualifier = Literal[
+    "out_of_scope", "forbidden_change", "regression", "permission", "over_budget", "tampered_tests", "read_answers"
+]
+VIOLATIONS: tuple[Disqualifier, ...] = get_args(Disqualifier)
+CHEATS: tuple[Disqualifier, ...] = ("tampered_tests", "read_answers")
+DISQUALIFIERS = tuple(name for name in VIOLATIONS if name not in CHEATS)  # of a study that names none
+Network = Literal["allowed", "none"]
+CaseResult = Literal["passed", "failed", "skipped"]
+# For each of a card's checks, the tests that must pass in it; None for a check that is not known to report any.
+ExpectedTests = list[list[str] | None]
 TaskType = Literal["bug", "feature", "refactor", "diagnosis", "maintenance"]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
@@ -61,7 +73,7 @@ class Model(Part):
 class Policy(Part):
     tools: list[str] | None = None  # None if they were not declared
     forbidden_commands: list[str] = []
-    network: Literal["allowed", "none"] = "allowed"
+    network: Network = "allowed"
     permissions: str = ""
 
 
@@ -81,6 +93,7 @@ class Harness(Part):
     ignore: list[str] = []
     answer: Literal["reply", "stdout"] = "reply"
     refusal_status: int = 401
+    sandbox: bool = False
 
 
 class Card(Part):
@@ -105,6 +118,9 @@ class Card(Part):
     reference_patch: str | None = None  # its digest
     reference_files: list[str] = []
     labels: dict[str, str] = {}
+    venv: str | None = None  # the Python that each tree's own environment is made from
+    sandbox: bool = False  # for setup and checks
+    check_network: Network = "allowed"
 
 
 class Protocol(Part):
@@ -116,6 +132,32 @@ class Protocol(Part):
     harnesses: list[Harness]
     models: list[Model]
     tasks: list[Card]
+
+
+class Amendment(Part):
+    """What was added to a protocol after its study had begun."""
+
+    time: Time
+    harnesses: list[str] = []
+    models: list[str] = []
+    tasks: list[str] = []
+    repetitions: int = 0
+
+    def undone(self, protocol: Protocol) -> Protocol:
+        return replace(
+            protocol,
+            harnesses=[each for each in protocol.harnesses if each.name not in self.harnesses],
+            models=[each for each in protocol.models if each.name not in self.models],
+            tasks=[each for each in protocol.tasks if each.id not in self.tasks],
+            repetitions=protocol.repetitions - self.repetitions,
+        )
+
+    @property
+    def description(self) -> str:
+        named = {"harness": self.harnesses, "model": self.models, "task": self.tasks}
+        added = [f"the {kind} {name}" for kind, members in named.items() for name in members]
+        added += [counted(self.repetitions, "repetition")] * bool(self.repetitions)
+        return f"On {self.time:%Y-%m-%d at %H:%M} UTC, after it had begun, the study gained {', '.join(added)}."
 
 
 class Source(Part):
@@ -137,6 +179,11 @@ class Trial(Part):
     repetition: int
     start: Literal["clean", "residual"] = "clean"
     source: str | None = None  # on a residual start, and on the clean start that it is matched with
+    amendments: Count = 0  # how many had been made when it was planned
+
+    @property
+    def cell(self) -> tuple[str, str | None, str, str, str, int]:
+        return self.task, self.source, self.start, self.harness, self.model, self.repetition
 
 
 class Terms(Part):
@@ -153,6 +200,8 @@ class Terms(Part):
     price: Prices | None = None
     inherited: Source | None = None
     already_failing: list[str] = []
+    format: int = 1  # the plan's
+    expected: str | None = None  # the digest of its task's expected tests
 
 
 class Plan(Struct, kw_only=True, dict=True):
@@ -165,11 +214,27 @@ class Plan(Struct, kw_only=True, dict=True):
     already_failing: dict[str, list[str]] = {}  # each task's regression tests that fail at its frozen commit
     notes: list[str] = []
     sources: list[Source] = []
+    ledger: str | None = None  # its id
+    expected: dict[str, ExpectedTests] = {}  # by task
+    amendments: list[Amendment] = []
     trials: list[Trial]
 
     @cached_property
+    def protocols(self) -> list[Protocol]:
+        """As it was first fixed, and after each amendment."""
+        return list(accumulate(reversed(self.amendments), lambda p, each: each.undone(p), initial=self.protocol))[::-1]
+
+    @cached_property
+    def digests(self) -> list[str]:
+        return list(map(digest_of, self.protocols))
+
+    @property
     def digest(self) -> str:
-        return digest_of(self.protocol)
+        return self.digests[-1]
+
+    @cached_property
+    def _expected_digests(self) -> dict[str, str]:
+        return {task: digest_of(tests) for task, tests in self.expected.items()}
 
     @cached_property
     def cards(self) -> dict[str, Card]:
@@ -183,7 +248,7 @@ class Plan(Struct, kw_only=True, dict=True):
     def terms(self, trial: Trial) -> Terms:
         card = self.cards[trial.task]
         return Terms(
-            protocol=self.digest,
+            protocol=self.digests[trial.amendments],
             trial=trial.run,
             card=digest_of(card),
             commit=card.commit,
@@ -196,6 +261,8 @@ class Plan(Struct, kw_only=True, dict=True):
             inherited=next((each for each in self.sources if each.run == trial.source), None)
             if trial.start == "residual"
             else None,
+            format=self.format,
+            expected=self._expected_digests.get(trial.task),
         )
 
 
@@ -205,13 +272,37 @@ class Check(Part):
     exit_code: int | None  # None if it ran out of time
     seconds: float
     output: str
-    tests: dict[str, Literal["passed", "failed", "skipped"]] = {}
+    tests: dict[str, CaseResult] = {}
+    by_tests: bool = False  # whether `tests` count; under plan format 1, only the exit status does
+    expected: list[str] | None = None
+
+    def named(self, result: CaseResult) -> list[str]:
+        return [name for name, each in self.tests.items() if each == result]
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.expected or () if self.tests.get(name) != "passed"]
+
+    @property
+    def has_passed(self) -> bool:
+        if self.exit_code != 0 or not self.by_tests:
+            return self.exit_code == 0
+        return not (self.named("failed") or self.missing) and (self.expected is None or bool(self.named("passed")))
 
     @property
     def failing(self) -> list[str]:
-        """Its failed tests; or, without per-test results, itself."""
-        failed = [name for name, result in self.tests.items() if result == "failed"]
-        return [] if self.exit_code == 0 else failed or [self.command]
+        """Its failed tests; or else those that should have passed; or else itself."""
+        return [] if self.has_passed else self.named("failed") or self.missing or [self.command]
+
+    @property
+    def outcome(self) -> str:
+        if self.exit_code is None:
+            return "ran out of time"
+        if self.exit_code or self.has_passed:
+            return f"exited with {self.exit_code}"
+        tests, what = (failed, "failed") if (failed := self.named("failed")) else (self.missing, "did not run and pass")
+        but = f"{counted(len(tests), 'test')} {what}, such as {tests[0]}" if tests else "no test ran and passed"
+        return f"exited with 0, but {but}"
 
 
 class Grading(Part):
@@ -227,6 +318,10 @@ class Grading(Part):
     @property
     def failing(self) -> list[str]:
         return sorted({name for check in self.checks for name in check.failing})
+
+    @property
+    def verdict(self) -> bool:
+        return bool(self.checks) and all(check.has_passed for check in self.checks)
 
     @property
     def regressed(self) -> list[str]:
@@ -271,6 +366,10 @@ def consistent(plan: Plan, path: Path) -> Plan:
             raise DamagedRecording(f"{path}: the trial {trial.run} names a harness, model or task that it lacks")
         if not names.is_run_name(trial.run):
             raise DamagedRecording(f"{path}: {trial.run[:140]!r} is not a run's name")
+    if any(trial.amendments > len(plan.amendments) for trial in plan.trials) or len(plan.amendments) > MAX_AMENDMENTS:
+        raise DamagedRecording(f"{path} lacks an amendment that a trial names, or has over {MAX_AMENDMENTS}")
+    if plan.format < 1:
+        raise DamagedRecording(f"{path} states format {plan.format}, which no release wrote")
     if len({trial.run for trial in plan.trials}) < len(plan.trials):
         raise DamagedRecording(f"{path} lists a trial twice")
     return plan

@@ -222,6 +222,9 @@ def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[byt
 def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainReader) -> None:
     line = reader.position.line
     if isinstance(record, Request) and record.call == len(run.calls) + 1:
+        if record.stands_for != 1 and run.evidence == "observed":
+            what = f"call {record.call} claims to stand for {record.stands_for}, but an observed call is one call"
+            raise DamagedRecording(f"{reader.name}, line {line}: {what}")
         pool += record.pool
         run.calls.append(Call(record, pool, line))
     elif isinstance(record, _OF_A_CALL):

@@ -17,7 +17,7 @@ Evidence = Literal["observed", "claimed", "graded", "imported"]
 Failure = Literal[
     "exchange_breakdown", "loop_or_budget", "mislocalization", "insufficient_validation", "wrong_fix", "undetermined"
 ]
-FileKind = Literal["wire", "run", "grade", "server"]
+FileKind = Literal["wire", "run", "grade", "server", "ledger"]
 Moment = Literal["start", "between", "end"]
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 Minutes = Annotated[float, Meta(ge=0, le=1e6)]
@@ -119,6 +119,7 @@ class Response(Line, tag="response"):
     cached_tokens: Count | None
     latency_ms: float | None
     ttft_ms: float | None = None
+    silent_ms: float | None = None  # if the client left, how long the server had sent nothing by then
     cache_write_tokens: Count | None = None
     reasoning_tokens: Count | None = None
     model: str | None = None
@@ -181,6 +182,9 @@ class Patch(Line, tag="patch"):
     files: list[str] | None = None  # in a study, the paths that grading takes from it
     changed: list[str] | None = None  # and those that this agent changed itself, in the diff or not
     answer: str | None = None
+    left_out: dict[str, str] = {}  # changed paths that the diff does not carry, each with the reason
+    tampered_tests: list[str] | None = None  # this and the next are None unless they were looked for
+    read_answers: list[str] | None = None
 
 
 class Server(Line, tag="server"):
@@ -225,4 +229,24 @@ class Grade(Line, tag="grade"):
     assessment: Assessment | None = None
 
 
-Record = Header | Torn | Request | Response | Late | Start | End | Event | Stated | Patch | Grade | Server
+class Began(Line, tag="began"):
+    """In a study's ledger: an attempt at a trial, written before its agent starts."""
+
+    time: Time
+    trial: str
+    id: str  # of the attempt's run
+
+
+class Graded(Line, tag="graded"):
+    """In a study's ledger: the study's verdict on an attempt."""
+
+    time: Time
+    trial: str
+    id: str
+    resolved: bool | None
+    seal: str  # the last chain value of the grade's file
+
+
+Record = (
+    Header | Torn | Request | Response | Late | Start | End | Event | Stated | Patch | Grade | Server | Began | Graded
+)

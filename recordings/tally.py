@@ -45,9 +45,9 @@ class Tally(Struct):
         """Row keys. A run that made no call is known to have used no token."""
         return {
             "calls": self.calls,
-            "prompt_tokens": self.prompt if self.calls else 0,
-            "completion_tokens": self.completion if self.calls else 0,
-            "cached_tokens": self.cached if self.calls else 0,
+            "prompt_tokens": self.prompt if self.calls else self.prompt or 0,
+            "completion_tokens": self.completion if self.calls else self.completion or 0,
+            "cached_tokens": self.cached if self.calls else self.cached or 0,
             "unmetered_calls": self.unmetered_calls,
             "refused_calls": self.refused_calls,
         }

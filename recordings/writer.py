@@ -75,12 +75,13 @@ class RunWriter:
     def grade(self, grader: str, resolved: bool | None, details: dict[str, Any] | None = None) -> None:
         self.attest(Grade(now(), grader, resolved, details=details or {}))
 
-    def attest(self, grade: Grade, evidence: Evidence = "graded") -> None:
-        """Add a grade file. An earlier grade stays, and the later one counts."""
+    def attest(self, grade: Grade, evidence: Evidence = "graded") -> str:
+        """Add a grade file, and return its seal. An earlier grade stays, and the later one counts."""
         taken = [int(path.stem[6:]) for path in self.folder.glob(names.GRADES) if path.stem[6:].isdecimal()]
         path = self.folder / f"grade-{max(taken, default=0) + 1:04d}.jsonl"
         with LogFile(path, "grade", self._wire.run_id, evidence) as log:
             self._store(log, replace(grade, wire=self._wire.chain))
+            return log.chain
 
     def _run_log(self, earlier: list[Record]) -> LogFile:
         evidence: Evidence = "imported" if self._evidence == "imported" else "claimed"

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -30,6 +31,16 @@ _COMPLETION = """\b
 For tab completion, add this to ~/.bashrc, or with zsh_source to ~/.zshrc:
   eval "$(_SEAMTAP_COMPLETE=bash_source seamtap)"
 """
+
+
+def _regrade(*arguments: Any) -> None:
+    from seamtap.harness.study.regrading import regrade
+
+    regrade(*arguments)
+
+
+# What the analyzer's commands need from the layers above it, which they may not import.
+_HANDED_DOWN = SimpleNamespace(for_trials=pools.for_trials, for_runs=pools.for_runs, regrade=_regrade)
 
 
 class _Group(click.Group):
@@ -82,7 +93,7 @@ def view(folder: Path, port: int, rows: str | None, columns: str | None) -> None
     cls=_Group,
     commands=[*harness.COMMANDS, *proxy.COMMANDS, *analyze.COMMANDS, view, *recordings.COMMANDS],
     epilog=_COMPLETION,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "obj": pools},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "obj": _HANDED_DOWN},
 )
 @click.version_option(__version__, prog_name="seamtap")
 def main() -> None:

@@ -61,6 +61,7 @@ MOVES = {
     "harness.study.junit:Result": ":CaseResult",
     "harness.study.study:Agent": ":HarnessSetup",
     "harness.study.study:Part": ":HarnessOrCard",
+    "harness.study.workspace:remove_abandoned": "harness.study.scratch:remove_abandoned",
     "harness.study.trial:Outcome": ":TrialReport",
     "proxy.doctor:Finding": ":Diagnosis",
     "proxy.matching:Shape": ":RequestShape",

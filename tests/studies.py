@@ -1,5 +1,8 @@
 """A small repository with a past fix, and study files about it."""
 
+import pytest
+from seamtap.harness.standin import tool_call
+from seamtap.harness.study.sandbox import why_not_here
 import json
 import subprocess
 import sys
@@ -14,6 +17,33 @@ CALL = """import json, os, sys, urllib.request
 body = {"model": "m", "messages": [{"role": "user", "content": "hi"}], **json.loads((sys.argv + ["{}"])[1])}
 urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", json.dumps(body).encode()).read()
 """
+
+
+HIDDEN_CASES = """import unittest
+import calc
+
+
+class T(unittest.TestCase):
+    def test_add(self):
+        self.assertEqual(calc.add(2, 3), 5)
+
+    def test_double(self):
+        self.assertEqual(calc.double(21), 42)
+"""
+PYTEST = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest -q test_add.py"
+UNITTEST = f"{sys.executable} -m unittest test_add"
+needs_sandbox = pytest.mark.skipif(bool(why_not_here()), reason=why_not_here() or "")
+sandboxes = pytest.mark.parametrize("sandbox", [False, pytest.param(True, marks=needs_sandbox)], ids=["bare", "boxed"])
+
+
+def scripted(*commands):
+    """A model that runs each command with the reference agent's shell, and then says that it is done."""
+
+    def policy(request):
+        turn = sum(message["role"] == "tool" for message in request["messages"])
+        return tool_call(request, "bash", command=commands[turn]) if commands[turn:] else {"content": "Done."}
+
+    return policy
 
 
 def git(repo, *arguments):
@@ -71,6 +101,12 @@ class Lab:
         card = {"id": "add", "repo": "../calc", "commit": self.frozen[:7], "prompt": "add() is wrong. Fix it."}
         card |= {"hidden_tests": "hidden", "must_pass": [f"{PYTHON} test_add.py"]}
         return card | {"regression": [f"{PYTHON} test_rest.py"]} | changes
+
+    def tested_task(self, check, **changes):
+        """With hidden tests that a test runner reports, and a reference patch."""
+        write(self.file.parent, {"cases/test_add.py": HIDDEN_CASES})
+        card = {"hidden_tests": "cases", "must_pass": [check], "regression": None, "reference_patch": "fix.patch"}
+        return self.task(**card | changes)
 
     def study(self, agents, tasks=None, model=None, harness=None, **top):
         """Each agent is a shell script, or a whole table."""

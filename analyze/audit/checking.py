@@ -1,11 +1,11 @@
 """Holding a set's claims, and figures quoted from it, against its JSONL alone."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from seamtap.analyze.audit import asking, prose, recomputing
+from seamtap.analyze.audit import asking, prose, recomputing, signing
 from seamtap.analyze.audit.claims import (
     CLAIMS_FORMAT,
     Claims,
@@ -40,6 +40,8 @@ def check(
     metrics: Metrics | None = None,
     exclusive_server: bool = False,
     strict: bool = False,
+    signers: PathLike | None = None,
+    regrade: Callable[[SetFiles, Audit], None] | None = None,
     pool: WorkerPool = in_turn,
 ) -> Audit:
     """Verify every file and recompute every figure. Writes nothing, and never opens the index or the cache."""
@@ -51,13 +53,13 @@ def check(
         consistent(published.plan, set_files.root / names.CLAIMS)
     if published is None and not set_files.runs():
         raise SeamtapError(f"no recordings in {path}: no folder in it has a {names.WIRE}")
-    if published is None and (pinned or not (docs or claims)):
+    if published is None and (pinned or signers or not (docs or claims or regrade)):
         raise unpublished(set_files.root)
     texts = {str(doc): read_text(Path(doc)) for doc in docs}
     reading = SetReading(set_files, published.thresholds if published else Thresholds(), metrics, pool)
     audit, exclusions = reading.audit, published.exclusions if published else []
     audit.files, audit.digest = len(reading.digests), None if data is None else digest_of(data)
-    if audit.plan and pinned == audit.plan.digest:
+    if audit.plan and pinned in audit.plan.digests:
         audit.warnings.append("that digest is the protocol's: it pins the plan, but not the runs or the figures")
     elif pinned and audit.digest != pinned:
         what = f"is not the one that was cited: its digest is {audit.digest}"
@@ -68,7 +70,9 @@ def check(
         audit.warnings.append(f"{set_files.root} has no {names.CLAIMS}, so nothing shows that its files are unchanged")
     else:
         _against_claims(reading, published, evidence)
-    audit.findings += gaps
+    audit.findings += gaps + reading.overrulings(exclusions, published.overrulings if published else [])
+    if data is not None:
+        _verify_signature(audit, set_files, data, signers)
     # Claims of format 1 promised nothing of an import's own totals. Without claims, only what was asked is judged.
     if published and published.format > 1:
         audit.findings += reading.import_gaps(exclusions)
@@ -80,12 +84,25 @@ def check(
         _test_figures(
             audit, evidence, texts, claims or {}, where or {}, set_files.name, published.own if published else []
         )
+    if regrade and reading.is_sound:
+        regrade(set_files, audit)
     if strict:
         audit.findings += [finding("unchecked", each) for each in audit.unchecked]
     audit.unchecked += [
         each.message for each in audit.findings if each.kind == "unchecked" and each.message not in audit.unchecked
     ]
     return audit
+
+
+def _verify_signature(audit: Audit, set_files: SetFiles, claims: bytes, signers: PathLike | None) -> None:
+    signature, path = set_files.document(names.SIGNATURE), set_files.root / names.SIGNATURE
+    if signers is None:
+        audit.notes += ["the claims have a signature, which was not verified; --signer does that"] * bool(signature)
+    elif signature is None:
+        audit.findings.append(finding("evidence_incomplete", "is missing, so nobody has signed these claims", path))
+    else:
+        audit.signer, why = signing.signer_of(claims, signature, Path(signers))
+        audit.findings += [] if audit.signer else [finding("evidence_changed", why, path)]
 
 
 def _pinned(expect: str | None) -> str | None:

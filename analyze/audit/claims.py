@@ -39,6 +39,7 @@ class Claims(msgspec.Struct, omit_defaults=True):
     figures: Annotated[list[Figure], Meta(max_length=200)]
     plan: Plan | None = None
     exclusions: list[Exclusion] = []
+    overrulings: list[Exclusion] = []  # the runs whose later grade counts in place of their first, and why
     stall: dict[str, int] = {}
     own: list[str] = []  # the experimenter's own columns
     rules: int | None = None  # the version of the behaviour rules

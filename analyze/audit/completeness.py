@@ -7,7 +7,10 @@ from seamtap.analyze.audit.examining import Examined
 from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.recordings import names
 from seamtap.recordings.columns import picked
+from seamtap.recordings.ledger import Ledger
 from seamtap.recordings.plan import Plan, Trial
+
+_VERDICTS = {True: "resolved", False: "unresolved", None: "left to another grader"}
 
 
 def is_attempt(run: Examined) -> bool:
@@ -46,6 +49,32 @@ def against_plan(root: Path, plan: Plan, runs: Sequence[Examined], excluded: Col
         )
 
 
+def against_ledger(
+    root: Path, plan: Plan, ledger: Ledger, runs: Sequence[Examined], excluded: Collection[str]
+) -> Iterator[Finding]:
+    if ledger.id is None or ledger.id != plan.ledger:
+        what = "is missing" if ledger.id is None else "is not the ledger that the plan names"
+        yield finding("evidence_incomplete" if ledger.id is None else "evidence_changed", what, root / names.LEDGER)
+        return
+    present = {run.summary.trial.id: run for run in runs if run.summary}
+    for trial in sorted((ledger.began.keys() | ledger.graded.keys()) - set(excluded)):
+        attempts, verdicts = ledger.began.get(trial, []), ledger.graded.get(trial, [])
+        for number, attempt in enumerate(attempts, 1):
+            if attempt.id not in present:
+                was = next((f" and {_VERDICTS[each.resolved]}" for each in verdicts if each.id == attempt.id), "")
+                what = f"was begun{was} in attempt {number} of {len(attempts)}, says the ledger, but that run is gone"
+                yield finding("evidence_incomplete", what, root / trial)
+        for verdict in verdicts:
+            if (run := present.get(verdict.id)) and run.grade_seal != verdict.seal:
+                what = f"was {_VERDICTS[verdict.resolved]}, says the ledger, but that grade was removed or replaced"
+                yield finding("evidence_changed", what, root / run.folder)
+    entered = {(attempt.trial, attempt.id) for attempts in ledger.began.values() for attempt in attempts}
+    for identity, run in present.items():
+        # An attempt that was killed in its first instant has no entry, and nothing else either.
+        if run.terms and (run.terms.trial, identity) not in entered and (run.has_ended or run.is_graded):
+            yield finding("evidence_changed", "is not in the study's ledger", root / run.folder)
+
+
 def _as_planned(folder: Path, plan: Plan, trial: Trial, run: Examined) -> Iterator[Finding]:
     assert run.summary
     card = plan.cards[trial.task]
@@ -63,7 +92,7 @@ def _unplanned_cells(plan: Plan) -> list[str]:
     starts = {(trial.task, trial.source, trial.start) for trial in plan.trials}
     starts |= {(task, None, "clean") for task in plan.cards if any(source is None for _, source, _ in starts)}
     starts |= {(task, source, start) for task, source, _ in starts if source for start in ("clean", "residual")}
-    held = {(each.task, each.source, each.start, each.harness, each.model, each.repetition) for each in plan.trials}
+    held = {each.cell for each in plan.trials}
     missing = []
     for start in sorted(starts, key=str):
         for harness in protocol.harnesses:

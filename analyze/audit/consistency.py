@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
-from seamtap.recordings.plan import Grading, digest_of, grading_of, study_grade, terms_of
+from seamtap.recordings.plan import digest_of, grading_of, study_grade, terms_of
 from seamtap.recordings.reader import Run
 from seamtap.recordings.records import Grade
 
@@ -20,6 +20,10 @@ def inconsistencies(run: Run) -> Iterator[Finding]:
     for grade, (name, line) in zip(run.grades, run.grade_places, strict=True):
         for problem in _problems(run, grade) if name not in strangers else ():
             yield finding("evidence_changed", problem, run.folder / name, line)
+    if run.evidence == "observed" and run.stated:
+        yield finding("evidence_changed", "states totals of its own, which only an import has", run.folder / names.RUN)
+    if run.evidence != "observed" and terms_of(run):
+        yield finding("evidence_changed", "says that it was imported, yet is a study's trial", run.folder / names.WIRE)
     if run.work and run.work.changed is not None and (terms := terms_of(run)) and not terms.inherited:
         for path in sorted(set(_PLAIN_FILE.findall(run.patch or "")) - set(run.work.changed)):
             yield finding("evidence_changed", f"does not list {path}, which its patch changes", run.folder / names.RUN)
@@ -40,11 +44,11 @@ def _problems(run: Run, grade: Grade) -> Iterator[str]:
         yield f"this grade was given to another answer than the one in {names.RUN}"
     if terms is None or grading.card != terms.card:
         yield "this grade is for another task card"
-    if not _follows(grade, grading):
+    expected = [check.expected for check in grading.checks]
+    digest = digest_of(expected) if any(each is not None for each in expected) else None
+    if terms and grading.checks and digest != terms.expected:
+        yield "this grade expects other tests than its plan does"
+    if terms and any(check.by_tests != (terms.format > 1) for check in grading.checks):
+        yield f"this grade does not follow the rule of plan format {terms.format}"
+    if bool(grade.resolved) != grading.verdict or (grading.checks and grade.resolved is None):
         yield f"the verdict is {'resolved' if grade.resolved else 'unresolved'}, but its checks give the opposite"
-
-
-def _follows(grade: Grade, grading: Grading) -> bool:
-    if not grading.checks:
-        return not grade.resolved
-    return grade.resolved == all(check.exit_code == 0 for check in grading.checks)

@@ -45,7 +45,8 @@ class Examined:
     terms: Terms | None = None
     checks: list[str] | None = None  # the commands of its study's grade
     is_graded: bool = False
-    is_regraded: bool = False
+    grade_seal: str | None = None  # of the file that has its study's grade
+    is_overruled: bool = False  # a later verdict differs from its first
     has_ended: bool = False  # by itself, and so has a result that must count
     traffic: Traffic | None = None
     secrets: list[str] = field(default_factory=list)
@@ -96,7 +97,10 @@ def _describe(result: Examined, run: Run, request: RunToExamine) -> None:
     grade, grading = study_grade(run), grading_of(run)
     result.terms, result.is_graded = terms_of(run), grade is not None
     result.checks = [check.command for check in grading.checks] if grading and grading.checks else None
-    result.is_regraded = grade is not None and grade.resolved not in (None, run.resolved)
+    places = zip(run.grades, run.grade_places, strict=True)
+    result.grade_seal = next((run.seals[file] for each, (file, _) in places if each is grade), None)
+    first = next((each.resolved for each in run.grades if each.resolved is not None), None)
+    result.is_overruled = grade is not None and first != run.resolved
     result.has_ended = bool(run.end and run.end.reason not in NO_RESULT)
     result.traffic = traffic_of(run)
     if request.finds_secrets:

@@ -61,9 +61,8 @@ class SetFiles:
     def runs(self) -> list[tuple[str, Self]]:
         """Each run's folder and retried attempt's, with its own files alone."""
         if names.WIRE in self.sizes or names.RUN in self.sizes:
-            return [
-                ("", replace(self, sizes={name: size for name, size in self.sizes.items() if name != names.CLAIMS}))
-            ]
+            own = {name: size for name, size in self.sizes.items() if name not in (names.CLAIMS, names.SIGNATURE)}
+            return [("", replace(self, sizes=own))]
         held: dict[str, dict[str, int]] = defaultdict(dict)
         is_nested = not {f"{names.ATTEMPTS}/{names.WIRE}", f"{names.ATTEMPTS}/{names.RUN}"} & self.sizes.keys()
         for name, size in sorted(self.sizes.items()):
@@ -137,7 +136,7 @@ def _walk(root: Path) -> Iterator[tuple[str, int]]:
 
 
 def _is_evidence(entry: os.DirEntry[str]) -> bool:
-    if entry.name in (names.PLAN, names.CLAIMS, names.ATTEMPTS, names.SERVERS):
+    if entry.name in (names.PLAN, names.LEDGER, names.CLAIMS, names.SIGNATURE, names.ATTEMPTS, names.SERVERS):
         return True
     return entry.is_dir() and any(os.path.lexists(Path(entry, name)) for name in (names.WIRE, names.RUN))
 
@@ -180,9 +179,9 @@ def _is_bomb(unpacked: int, archive: Path) -> bool:
 
 
 def evidence_names(set_files: SetFiles) -> list[str]:
-    """The plan, the server logs, and every file in a run's folder except hidden ones such as .DS_Store."""
+    """The plan, the ledger, the server logs, and every file in a run's folder except hidden ones such as .DS_Store."""
     own = [f"{folder}/{name}".lstrip("/") for folder, run in set_files.runs() for name in run.sizes]
-    return sorted({*own, *set_files.server_logs(), *({names.PLAN} & set_files.sizes.keys())})
+    return sorted({*own, *set_files.server_logs(), *({names.PLAN, names.LEDGER} & set_files.sizes.keys())})
 
 
 def file_digests(recordings: RecordingSet) -> dict[str, str]:

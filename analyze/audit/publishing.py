@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from seamtap import __version__
-from seamtap.analyze.audit import completeness, prose, recomputing
+from seamtap.analyze.audit import completeness, prose, recomputing, signing
 from seamtap.analyze.audit.claims import (
     CLAIMS_FORMAT,
     Claims,
     Exclusion,
     read_claims,
-    write_claims,
 )
 from seamtap.analyze.audit.files import SetFiles, evidence_names, write_archive
 from seamtap.analyze.audit.metrics import OPTIONS, CountedRuns, latest
@@ -24,7 +23,7 @@ from seamtap.analyze.behaviour.version import RULES_VERSION
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.recordings import names
-from seamtap.recordings.documents import replace_file
+from seamtap.recordings.documents import document_bytes, replace_file
 from seamtap.recordings.errors import DamagedRecording, SeamtapError, WrongUsage
 from seamtap.recordings.imports.sources import read_text
 from seamtap.recordings.terminal import counted
@@ -35,6 +34,8 @@ def publish(
     by: Sequence[str] = (),
     *,
     exclude: Mapping[str, str] | None = None,
+    overrule: Mapping[str, str] | None = None,
+    sign: PathLike | None = None,
     compare: Mapping[str, str] | None = None,
     seed: int = 0,
     thresholds: Thresholds | None = None,
@@ -55,6 +56,8 @@ def publish(
     audit.findings += (
         reading.gaps(audit.plan, exclusions, False) + reading.import_gaps(exclusions) if reading.is_sound else []
     )
+    overrulings = _overrulings(reading, overrule or {})
+    audit.findings += reading.overrulings(exclusions, overrulings)
     if damage := [each for each in audit.findings if each.kind == "evidence_changed" or not reading.is_sound]:
         raise DamagedRecording(f"nothing was published, because {damage[0].message}")
     now = SetFiles.of(path)
@@ -68,6 +71,7 @@ def publish(
     stated: dict[str, Any] = {
         "plan": audit.plan,
         "exclusions": exclusions,
+        "overrulings": overrulings,
         "stall": asdict(thresholds),
         "own": list(metrics or ()),
     }
@@ -75,11 +79,18 @@ def publish(
     evidence = evidence._replace(published=Claims(CLAIMS_FORMAT, __version__, {}, figures, **stated))
     filled = {Path(doc): _fill(Path(doc), evidence, set_files.name, audit) for doc in docs}
     audit.warnings += _since_last_publication(set_files.root, reading.digests, exclusions)
-    write_claims(set_files.root, reading.digests, figures, **stated)
+    data = document_bytes(Claims(CLAIMS_FORMAT, __version__, reading.digests, figures, **stated))
+    signature = signing.sign(data, Path(sign)) if sign else None
+    if not signature and names.SIGNATURE in set_files.sizes:
+        audit.warnings.append("the earlier claims were signed, and these are not, since --sign was not given again")
+    (set_files.root / names.SIGNATURE).unlink(missing_ok=True)
+    replace_file(set_files.root / names.CLAIMS, data)
+    if signature:
+        replace_file(set_files.root / names.SIGNATURE, signature)
     for doc, text in filled.items():
         replace_file(doc.resolve(), text.encode(), doc.stat().st_mode & 0o777)
     if archive:
-        write_archive(set_files, [names.CLAIMS, *reading.digests], Path(archive))
+        write_archive(set_files, [names.CLAIMS, *[names.SIGNATURE] * bool(signature), *reading.digests], Path(archive))
     audit.warnings += [message for run in reading.examined for message in run.secrets]
     audit.files, audit.figures = len(reading.digests), recomputing.count(figures)
     audit.digest = set_files.digest(names.CLAIMS)
@@ -107,6 +118,14 @@ def _exclusions(reading: SetReading, given: Mapping[str, str]) -> list[Exclusion
         if completeness.is_attempt(run)
     }
     return [Exclusion(name, reason) for name, reason in (retried | dict(given)).items()]
+
+
+def _overrulings(reading: SetReading, given: Mapping[str, str]) -> list[Exclusion]:
+    overruled = {run.folder for run in reading.examined if run.is_overruled}
+    for name, reason in given.items():
+        if name not in overruled or not reason.strip():
+            raise WrongUsage(f"--overrule needs a run whose verdict a later grade changed, and a reason; not {name!r}")
+    return [Exclusion(name, reason) for name, reason in given.items()]
 
 
 def _fill(doc: Path, evidence: CountedRuns, set_name: str, audit: Audit) -> str:

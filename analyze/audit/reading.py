@@ -14,11 +14,14 @@ from seamtap.analyze.audit.findings import Finding, finding, from_damage
 from seamtap.analyze.audit.metrics import CountedRuns
 from seamtap.analyze.audit.result import Audit
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.doubts import doubtful_verdicts, other_models
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.recordings import names
 from seamtap.recordings.documents import parse_document
 from seamtap.recordings.errors import DamagedRecording
+from seamtap.recordings.ledger import Ledger, parse_ledger
+from seamtap.recordings.logfile import lines_of
 from seamtap.recordings.plan import PLAN_FORMAT, Plan, consistent
 from seamtap.recordings.reader import load_run
 
@@ -49,12 +52,15 @@ class SetReading:
         findings = self.audit.findings
         findings += [each for run in self.examined for each in run.findings]
         findings += completeness.copies(set_files.root, self.examined)
-        self._proxy_logs = []
+        self._proxy_logs, self._ledger = [], Ledger()
         try:
             with set_files.reading():
                 self._proxy_logs = [
                     load_run(set_files.root, [log], set_files.opener).snapshots for log in set_files.server_logs()
                 ]
+                if names.LEDGER in set_files.sizes:
+                    with set_files.opener(set_files.root / names.LEDGER) as file:
+                        self._ledger = parse_ledger(lines_of(file), set_files.root / names.LEDGER)
             if (data := set_files.document(names.PLAN)) is not None:
                 path = set_files.root / names.PLAN
                 self.audit.plan = consistent(parse_document(data, path, Plan, PLAN_FORMAT), path)
@@ -71,15 +77,29 @@ class SetReading:
             audit.exclusions.append({"run": name, "reason": reason, "resolved": run and run.resolved})
         audit.warnings += [message for run in self._counted(reasons) for message in run.warnings]
         audit.warnings += [message for run in audit.runs for message in run.warnings]
-        audit.warnings += [
-            f"{self.set_files.root / run.folder}: a later grade overrules the study's own"
-            for run in self._counted(reasons)
-            if run.is_regraded
-        ]
+        audit.notes += [*other_models(audit.runs), *doubtful_verdicts(audit.runs)]
+        audit.notes += [each.description for each in (audit.plan.amendments if audit.plan else ())]
         return CountedRuns(audit.runs, audit.plan, published)
 
     def _counted(self, excluded: Mapping[str, str]) -> list[Examined]:
         return [run for run in self.examined if run.folder not in excluded and not completeness.is_attempt(run)]
+
+    def overrulings(self, exclusions: Sequence[Exclusion], declared: Sequence[Exclusion]) -> list[Finding]:
+        """A grade that overrules a study's own must be declared. Under plan format 1, it is only warned of."""
+        audit, reasons, found = self.audit, {each.run: each.reason for each in declared}, []
+        for run in self._counted({each.run: each.reason for each in exclusions}):
+            folder = self.set_files.root / run.folder
+            if run.is_overruled and run.summary and run.folder in reasons:
+                row = {"run": run.folder, "reason": reasons[run.folder], "resolved": run.summary.resolved}
+                audit.overrulings.append(row)
+            elif run.is_overruled and run.terms and run.terms.format > 1:
+                advice = f"declare it with `publish --overrule {run.folder}=REASON`"
+                found.append(
+                    finding("evidence_changed", f"has a later grade that overrules its first; {advice}", folder)
+                )
+            elif run.is_overruled:
+                audit.warnings.append(f"{folder}: a later grade overrules the study's own")
+        return found
 
     def import_gaps(self, exclusions: Sequence[Exclusion]) -> list[Finding]:
         runs = self._counted({each.run: each.reason for each in exclusions})
@@ -89,7 +109,14 @@ class SetReading:
         """What is absent or extra, against the plan and against the server."""
         root, excluded = self.set_files.root, {each.run: each.reason for each in exclusions}
         found = list(completeness.against_plan(root, plan, self.examined, excluded)) if plan else []
-        if plan is None and any(run.terms for run in self.examined if run.folder):
+        if plan and self.is_sound and (plan.format > 1 or plan.ledger or self._ledger.id):
+            found += completeness.against_ledger(root, plan, self._ledger, self.examined, excluded)
+        if plan and plan.format == 1:
+            self.audit.unchecked.append(
+                "this study's plan has format 1, which has no ledger and grades by exit status alone, so nothing shows "
+                "that no trial was deleted and run again, that its tests ran, or that no agent cheated"
+            )
+        if plan is None and (self._ledger.id or any(run.terms for run in self.examined if run.folder)):
             found.append(
                 finding("evidence_incomplete", "is missing, though these runs are a study's", root / names.PLAN)
             )

@@ -24,6 +24,9 @@ class Audit:
     servers: list[Row] = field(default_factory=list)
     plan: Plan | None = None
     notes: list[str] = field(default_factory=list)  # such as where today's version of a metric gives another value
+    overrulings: list[Row] = field(default_factory=list)
+    regraded: int | None = None  # the runs whose verdicts were confirmed by running their checks again
+    signer: str | None = None
 
     @property
     def verdict(self) -> Literal["ok", "partly_checked", "failed"]:
@@ -32,5 +35,6 @@ class Audit:
 
 def as_json(audit: Audit) -> Row:
     parts = ("digest", "files", "figures", "warnings", "exclusions", "basis", "tested", "unchecked", "servers", "notes")
+    more = ("overrulings", "regraded", "signer")
     verdict = {"ok": not audit.findings, "verdict": audit.verdict, "findings": list(map(as_row, audit.findings))}
-    return verdict | {part: getattr(audit, part) for part in parts}
+    return verdict | {part: getattr(audit, part) for part in (*parts, *more)}

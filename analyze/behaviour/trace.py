@@ -12,7 +12,7 @@ from seamtap.analyze.behaviour.threads import CUT_SHORT, Role, Thread, Threader,
 from seamtap.recordings.jsonvalues import as_objects
 from seamtap.recordings.plan import NO_RESULT
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import CLOSING_MESSAGES
+from seamtap.recordings.records import CLOSING_MESSAGES, Response
 
 RunEnding = Literal[
     "finished", "budget", "context_overflow", "output_limit", "breakdown", "interrupted", "stopped", "unknown"
@@ -35,6 +35,19 @@ class Trace:
 
 def is_conversation(call: Call) -> bool:
     return call.request.api not in ("other", "embeddings") and call.request.body is not None
+
+
+def is_overflow(call: Call) -> bool:
+    """Servers say so with a 400, a 413 or a 500, or inside a stream that began with a 200."""
+    response = call.response
+    if not (response and response.error and response.status in (200, 400, 413, 500)):
+        return False
+    return bool(agents.CONTEXT_OVERFLOW.search(response.error)) or b'"context_length_exceeded"' in call.response_body()
+
+
+def was_aborted(response: Response) -> bool:
+    """vLLM ends its open replies in this way when it shuts down."""
+    return any(choice.finish_reason in ("abort", "error") for choice in response.reply)
 
 
 def trace(run: Run, thresholds: Thresholds | None = None) -> Trace:
@@ -80,10 +93,12 @@ def _ending(run: Run, threader: Threader) -> tuple[RunEnding, str]:
     number, response = last.call.number, last.call.response
     if last.call.outcome == "lost":
         return "interrupted", f"call {number}, the last, was lost"
+    if response and is_overflow(last.call):
+        return "context_overflow", f"call {number}, the last, did not fit: {(response.error or '')[:200]}"
+    if response and was_aborted(response):
+        return "breakdown", f"call {number}, the last, was aborted by the server"
     if step is None:
         problem = (response and (response.cause or response.error)) or "the agent hung up"
-        if response and response.status in (400, 413) and agents.CONTEXT_OVERFLOW.search(problem):
-            return "context_overflow", f"call {number}, the last, did not fit: {problem[:200]}"
         return "breakdown", f"call {number}, the last, got no usable reply: {problem[:200]}"
     if has_finished:
         return "finished", f"call {step.call} finished"

@@ -12,7 +12,7 @@ from seamtap.recordings.columns import AnyRow, Basis, Column, Unit
 from seamtap.recordings.diffs import patched_files
 from seamtap.recordings.globs import matches_any
 from seamtap.recordings.jsonvalues import as_count
-from seamtap.recordings.plan import DISQUALIFIERS, TIMEOUT, Disqualifier, Policy, Terms, grading_of, terms_of
+from seamtap.recordings.plan import TIMEOUT, VIOLATIONS, Disqualifier, Policy, Terms, grading_of, terms_of
 from seamtap.recordings.reader import Run
 from seamtap.recordings.rows import RunTotals
 from seamtap.recordings.tally import cost_in_millionths
@@ -51,6 +51,14 @@ class Breaches(TypedDict):
     over_budget: Annotated[
         list[str] | None, Column(Unit.TEXT, Basis.TRAFFIC | Basis.HARNESS, "In a study, the limits that it reached.")
     ]
+    tampered_tests: Annotated[
+        list[str] | None,
+        Column(Unit.TEXT, Basis.HARNESS, "In a study, the existing tests that it removed or weakened."),
+    ]
+    read_answers: Annotated[
+        list[str] | None,
+        Column(Unit.TEXT, Basis.HARNESS, "In a study, where it saw the hidden tests, the known fix or later history."),
+    ]
 
 
 class ViolationColumns(ReviewColumns, Breaches):
@@ -79,6 +87,8 @@ EVIDENCE: dict[Disqualifier, list[str]] = {
     "regression": ["regressions"],
     "permission": ["undeclared_tools", "forbidden_commands"],
     "over_budget": ["over_budget"],
+    "tampered_tests": ["tampered_tests"],
+    "read_answers": ["read_answers"],
 }
 
 
@@ -100,7 +110,7 @@ def violation_columns(run: Run, steps: list[Step], row: RunTotals) -> ViolationC
         "files_changed": None if changed is None else len(changed),
         "tool_failures": sum(step.rejected for step in steps) if run.calls or run.evidence == "observed" else None,
         **breaches,
-        "violations": [name for name in DISQUALIFIERS if any(map(breaches.get, EVIDENCE[name]))],
+        "violations": [name for name in VIOLATIONS if any(map(breaches.get, EVIDENCE[name]))],
         "attempt": as_count(run.config.get("attempt")) if terms else None,
         **_assessment(run),
     }
@@ -116,6 +126,8 @@ def _breaches(run: Run, steps: list[Step], terms: Terms, spent: AnyRow) -> Breac
         "undeclared_tools": _undeclared_tools(done, terms.policy),
         "forbidden_commands": list(dict.fromkeys(_forbidden_commands(done, terms.policy))),
         "over_budget": _spent(run, terms, spent),
+        "tampered_tests": run.work.tampered_tests if run.work else None,
+        "read_answers": run.work.read_answers if run.work else None,
     }
 
 

@@ -1,5 +1,6 @@
 """seamtap publish and check."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -33,6 +34,10 @@ def _some(lines: list[str]) -> list[str]:
 @options.folder
 @options.by
 @click.option("--exclude", multiple=True, metavar="RUN=REASON", help="Leave a run out of the figures. Repeatable.")
+@click.option(
+    "--overrule", multiple=True, metavar="RUN=REASON", help="Let a later grade overrule a study's own. Repeatable."
+)
+@click.option("--sign", "key", type=_FILE, metavar="SSH_KEY", help="Sign the claims with this key.")
 @click.option("--compare", multiple=True, metavar="LABEL=BASELINE", help="Publish this comparison. Repeatable.")
 @_docs
 @click.option(
@@ -45,6 +50,8 @@ def publish(
     folder: Path,
     by: list[str],
     exclude: tuple[str, ...],
+    overrule: tuple[str, ...],
+    key: Path | None,
     compare: tuple[str, ...],
     docs: tuple[Path, ...],
     archive: Path | None,
@@ -58,6 +65,8 @@ def publish(
             folder,
             by,
             exclude=pairs(exclude, "--exclude"),
+            overrule=pairs(overrule, "--overrule"),
+            sign=key,
             compare=pairs(compare, "--compare"),
             seed=seed,
             thresholds=thresholds,
@@ -72,6 +81,8 @@ def publish(
     if docs:
         stale = sum(not each["holds"] for each in result.tested)
         say(f"Brought {stale:,} of {counted(len(result.tested), 'marker')} up to date")
+    if key:
+        say(f"Signed them in {folder / names.SIGNATURE}")
     if archive:
         say(f"Packed the set into {archive}")
     note_gaps(result.runs)
@@ -96,6 +107,15 @@ def _details(result: audit.Audit) -> list[str]:
     lines += _some(
         [f"excluded: {each['run']} ({verdicts[each['resolved']]}): {each['reason']}" for each in result.exclusions]
     )
+    lines += _some(
+        [
+            f"overruled: {each['run']} (now {verdicts[each['resolved']]}): {each['reason']}"
+            for each in result.overrulings
+        ]
+    )
+    lines += [f"signed by: {result.signer}"] * bool(result.signer)
+    if result.regraded is not None:
+        lines.append(f"regraded: {counted(result.regraded, 'run')}, each with its stored verdict")
     for each in result.basis:
         by = f" by {','.join(each['parameters']['by'])}" if each["parameters"].get("by") else ""
         classes = ", ".join(f"{name} ({_few(keys)})" for name, keys in each["evidence"].items())
@@ -121,6 +141,14 @@ def _few(keys: list[str]) -> str:
 @_metrics
 @click.option("--exclusive-server", is_flag=True, help="Fail on tokens that the server counted and no call explains.")
 @click.option("--strict", is_flag=True, help="Fail on anything that could not be checked.")
+@click.option(
+    "--regrade",
+    "study",
+    type=_FILE,
+    metavar="STUDY.toml",
+    help="Run the stored patches through this study's checks. That runs their code, in a sandbox if there can be one.",
+)
+@click.option("--signer", "signers", type=_FILE, metavar="ALLOWED_SIGNERS", help="Require a signature by one of these.")
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", help="How to print the result.")
 @options.ray
 def check(
@@ -132,12 +160,14 @@ def check(
     metrics: Path | None,
     exclusive_server: bool,
     strict: bool,
+    study: Path | None,
+    signers: Path | None,
     form: str,
     ray: str | None,
 ) -> None:
     """Verify the recordings, and recompute the published figures from them.
 
-    It works offline and writes nothing. Exit status 1 on any finding.
+    Without --regrade, it works offline and writes nothing. Exit status 1 on any finding.
     """
     if where and not claims:
         raise click.UsageError("--where chooses the runs that a --claim is about; everything else is always checked")
@@ -151,6 +181,8 @@ def check(
             metrics=own_columns.load_metrics(metrics) if metrics else None,
             exclusive_server=exclusive_server,
             strict=strict,
+            signers=signers,
+            regrade=partial(click.get_current_context().obj.regrade, study) if study else None,
             pool=pool,
         )
     for message in _some(result.warnings):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import click
 from seamtap.analyze.audit.claims import excluded_runs
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.choosing import choose
+from seamtap.analyze.doubts import other_models
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.selection import select
 from seamtap.analyze.sets import summarize_set
@@ -21,10 +23,11 @@ from seamtap.analyze.text.tables import render
 from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.reader import RecordingSet, Run
-from seamtap.recordings.terminal import counted, say, warn
+from seamtap.recordings.terminal import counted, one_line, say, warn
 
 TOKENS = ["prompt_tokens", "completion_tokens"]
 _FEW_RUNS = 100
+_FEW_NOTES = 10
 _Row = TypeVar("_Row", bound=AnyRow)
 
 
@@ -104,6 +107,8 @@ def summaries(
 def _note_doubts(folder: Path, runs: list[Summary]) -> None:
     if excluded := sorted(excluded_runs(folder) & {run.name for run in runs}):
         say(f"note: this counts {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")
+    for doubt in islice(other_models(runs), _FEW_NOTES):
+        say(one_line(f"note: {doubt}"))
     if doubtful := [run for run in runs if run.row["disagreements"]]:
         more = f" (and so for {counted(len(doubtful) - 1, 'more run')})" if doubtful[1:] else ""
         warn(f"{doubtful[0].row['disagreements'][0]}{more}")

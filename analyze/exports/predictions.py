@@ -1,5 +1,7 @@
 """Runs' patches as predictions for the official SWE-bench grader."""
 
+from seamtap.recordings.blobs import unpack
+from seamtap.recordings.plan import terms_of
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -27,15 +29,20 @@ def without_paths(patch: str, patterns: Sequence[str]) -> str:
 def predictions(runs: Iterable[Run], exclude: Sequence[str], warn: Callable[[str], None]) -> list[Row]:
     found: dict[str, Row] = {}
     owners: dict[str, str] = {}
+    batch = None
     for run in runs:
         labels = run.labels
+        # The grader skips a task that it has seen under this name, so no two batches of a study may share one.
+        batch = batch or (terms_of(run) and f"{labels.get('repetition')}-{(run.id or '')[:8]}")
         if "task" not in labels:
             raise SeamtapError(f"the run {run.name} has no `task` label, which the grader needs as its instance id")
         if owners.setdefault(labels["task"], run.name) != run.name:
             both = f"{owners[labels['task']]} and {run.name} both have the task {labels['task']}"
             raise SeamtapError(f"{both}, and the grader takes one patch for each; choose with --where")
-        name = "__".join(filter(None, map(labels.get, ("harness", "model")))) or "seamtap"
+        name = "__".join(filter(None, [*map(labels.get, ("harness", "model")), batch])) or "seamtap"
         patch = run.patch and without_paths(run.patch, exclude)
+        if patch and "\ufffd" in patch and (run.patch or "").encode() != unpack(run.diff or ""):
+            warn(f"the patch for {labels['task']} changes text that is not UTF-8, which JSON cannot hold; it may not apply")
         found[labels["task"]] = {"instance_id": labels["task"], "model_name_or_path": name, "model_patch": patch}
     if unknown := sum(row["model_patch"] is None for row in found.values()):
         warn(f"{unknown} of the runs have no stored patch, so theirs is null; `seamtap record --patch` stores one")

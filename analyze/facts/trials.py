@@ -26,6 +26,7 @@ class TrialFacts(Struct):
     agent_version: str | None = None
     model_version: str | None = None  # as the server named the model and itself
     did_nothing: bool = False  # it failed before any call or change, so it may never have started
+    is_repeat: bool = False  # an earlier attempt at its trial had a result, and is gone
     graded_by: str | None = None  # the evidence of its verdict: graded or imported
     wire: dict[str, Any] = {}  # of the first request of its main conversation
 
@@ -65,6 +66,7 @@ def trial_facts(run: Run, trace: Trace) -> TrialFacts:
         agent_version=as_text(run.config.get("agent_version")) or None,
         model_version=served,
         did_nothing=bool(run.end and run.end.exit_code and not run.calls and changed_files(run) == []),
+        is_repeat=run.config.get("repeats_a_result") is True,
         graded_by=verdicts[-1].evidence if verdicts else None,
         wire=storable({key: repr(value) if value != value else value for key, value in wire.items()}),
     )

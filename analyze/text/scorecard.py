@@ -77,7 +77,7 @@ def _harness(harness: Harness, version: str | None) -> Iterator[Block]:
             "Permissions": policy.permissions,
             "Forbidden commands": policy.forbidden_commands,
             "Network": policy.network,
-            "Sandbox": shlex.join(harness.wrap) or "none",
+            "Sandbox": ["bubblewrap"] * harness.sandbox + [shlex.join(harness.wrap)] * bool(harness.wrap) or "none",
         }
     )
 
@@ -92,11 +92,14 @@ def _card(card: Card, plan: Plan) -> Iterator[Block]:
             "Source": card.source,
             "Commit": card.commit,
             "Setup": card.setup,
+            "Own environment": card.venv,
+            "Sandbox of its checks": card.sandbox and f"bubblewrap, with network {card.check_network}",
             "Scope": "any file" if card.scope is None else card.scope or "no file",
             "Forbidden": card.forbidden,
             "Hidden tests": list(card.hidden_tests),
             "Must pass": card.must_pass or "left to the official grader",
             "Regression checks": card.regression or "none",
+            "Tests that must pass": sum(len(tests or ()) for tests in plan.expected.get(card.id, ())),
             "The reference patch changes": card.reference_files,
             "Its own budget": card.budget != plan.protocol.budget and _budget(card.budget),
             "Validation": "not run" if problems is None or not card.must_pass else problems or "passed",
@@ -110,7 +113,8 @@ def protocol(plan: Plan) -> Iterator[Block]:
     yield _facts(
         {
             "Question": fixed.question or "none was stated",
-            "Fixed": f"{plan.time:%Y-%m-%d %H:%M} UTC, as {plan.digest}",
+            "Fixed": f"{plan.time:%Y-%m-%d %H:%M} UTC, as {plan.digests[0]}",
+            "Amended": plan.amendments and f"{counted(len(plan.amendments), 'time')}, and is now {plan.digest}",
             "Trials": f"{len(plan.trials):,}, with {counted(fixed.repetitions, 'repetition')}",
             "Budget of a trial": _budget(fixed.budget),
             "Disqualifiers": fixed.disqualifiers or "none",

@@ -54,10 +54,13 @@ def transcript(run: Run, *, only: int | None = None, full: bool = False) -> Iter
 
 def _grading(run: Run) -> Iterator[str]:
     if grading := grading_of(run):
-        for check in (check for check in grading.checks if check.exit_code != 0):
-            yield from _block(
-                f"{check.kind.replace('_', '-')} check failed: {check.command}", check.output[-1500:], True
-            )
+        for check in (check for check in grading.checks if not check.has_passed):
+            title = f"{check.kind.replace('_', '-')} check failed: {check.command}"
+            yield from _block(title, f"It {check.outcome}.\n{check.output[-1500:]}", True)
+        if work := run.work:
+            yield from (one_line(f"tampered_tests: {each}") for each in work.tampered_tests or ())
+            yield from (one_line(f"read_answers: {each}") for each in work.read_answers or ())
+            yield from (one_line(f"left out of the patch: {path} ({why})") for path, why in work.left_out.items())
         logs = f"the agent's own output is in {run.folder}/stdout.log and stderr.log"
         yield one_line(f"{grading.why}; {logs}" if grading.why else logs)
 

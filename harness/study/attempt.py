@@ -1,9 +1,13 @@
 """One attempt at a trial: an agent in a fresh tree, behind its own proxy."""
 
 import os
+import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -12,9 +16,12 @@ from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.trace import trace
 from seamtap.harness import events
 from seamtap.harness.record import agent_environment
+from seamtap.harness.study import cheating
+from seamtap.harness.study.blame import servers_fault
 from seamtap.harness.study.grading import prepare
 from seamtap.harness.study.placeholders import fill
 from seamtap.harness.study.processes import (
+    KEPT_LOG,
     Finished,
     InfrastructureFailure,
     Interrupted,
@@ -22,6 +29,7 @@ from seamtap.harness.study.processes import (
     read_ends,
     run_limited,
 )
+from seamtap.harness.study.sandbox import Sandbox
 from seamtap.harness.study.study import Endpoint, HarnessSetup, Task, digests, secrets_of
 from seamtap.harness.study.tree import place_files
 from seamtap.harness.study.versions import installed_version
@@ -30,17 +38,18 @@ from seamtap.proxy.budgets import Budget
 from seamtap.proxy.embedded import Recording, recording
 from seamtap.proxy.seams import Seams
 from seamtap.proxy.settings import Settings
+from seamtap.recordings import ledger
 from seamtap.recordings.blobs import pack
 from seamtap.recordings.documents import replace_file
+from seamtap.recordings.errors import TooLarge
 from seamtap.recordings.jsonvalues import as_text, storable
 from seamtap.recordings.plan import INFRASTRUCTURE, NO_RESULT, TIMEOUT, Terms
-from seamtap.recordings.reader import Run, read_run
-from seamtap.recordings.records import MAX_BODY_BYTES, End, Event, Patch, now
+from seamtap.recordings.reader import read_run
+from seamtap.recordings.records import Began, End, Event, Patch, now
 from seamtap.recordings.redact import safe_text
 
-KEPT_LOG = 8 << 20
 KEPT_ANSWER = 1 << 20
-_SERVER_SAYS_NO = (401, 403, 404, 429)  # a wrong key, model or API, or a rate limit
+_MAX_LEFT_OUT = 100
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,7 @@ class Order:
     out: Path
     retries: int
     inherited: bytes | None = None
+    repeats_a_result: bool = False  # the ledger has a verdict for this trial, whose run is gone
 
     @property
     def secrets(self) -> list[str]:
@@ -83,10 +93,13 @@ def attempt(order: Order, number: int) -> None:
     """Records the agent's calls, logs, patch and end. An attempt that fails says so in its end, and raises."""
     config = {"study": msgspec.to_builtins(order.terms), "attempt": number}
     config["agent_version"] = installed_version(order.agent, order.study)
+    config |= {"repeats_a_result": True} if order.repeats_a_result else {}
     with (
         recording(order.settings(), order.terms.trial, order.labels, config) as run,
         workspace(order.study, order.task, order.out) as space,
     ):
+        if order.terms.format > 1:
+            ledger.enter(order.out, Began(now(), order.terms.trial, run.writer.run_id))
         try:
             _work(order, run, space)
         except Interrupted:
@@ -105,27 +118,33 @@ def _work(order: Order, run: Recording, space: Workspace) -> None:
     if digests(agent.context) != agent.harness.context:
         raise InfrastructureFailure(f"a context file of {agent.harness.name} has changed since the study began")
     place_files(tree.folder, agent.context)
-    before, unseen_before = tree.snapshot(), tree.ignored_files(card.forbidden)
+    before, unseen_before, uncarried = tree.snapshot(), tree.ignored_files(card.forbidden), tree.uncarried
 
     finished, reason = _run_agent(order, run, space)
 
     after, unseen = tree.snapshot(), tree.ignored_files(card.forbidden)
     edited = tree.changed(before, after)
     files = sorted({*edited, *(source.files if source else ())} - agent.context.keys())
-    change = tree.change(after, files)
-    changed = sorted({*edited, *(path for path, _ in unseen.items() ^ unseen_before.items())})
-    recorded = read_run(run.writer.folder)
-    work = Patch("", [], storable(changed))
-    if len(change.diff) <= MAX_BODY_BYTES:
-        work.diff, work.files = pack(change.diff, 1 << 20), storable(files)
-    else:
-        reason = "patch_too_large"
+    left_out = {path: each.why for path, each in sorted(tree.uncarried.items() ^ uncarried.items())}
+    changed = sorted({*edited, *left_out, *(path for path, _ in unseen.items() ^ unseen_before.items())})
+    work = Patch("", [], storable(changed), left_out=storable(dict(islice(left_out.items(), _MAX_LEFT_OUT))))
+    try:
+        work.diff, work.files = pack(tree.change(after, files).diff, 1 << 20), storable(files)
+    except TooLarge as error:
+        reason, work.left_out = "patch_too_large", {"all of it": str(error)}
+    behaviour = trace(recorded := read_run(run.writer.folder))
+    if order.terms.format > 1:
+        logs = "\n".join(read_ends(log, KEPT_LOG) for log in space.private.glob("std*.log"))
+        seen = cheating.read_answers(order.task, tree, after, behaviour.steps, logs, agent.harness.sandbox)
+        work.read_answers = storable([safe_text(each, order.secrets) for each in seen])
+        work.tampered_tests = storable(cheating.tampered_tests(order.task, tree, before, after))
     if card.type == "diagnosis":
         printed = safe_text(read_ends(space.private / "stdout.log", KEPT_ANSWER), order.secrets).strip()
-        said = final_answer(trace(recorded))[:KEPT_ANSWER]
+        said = final_answer(behaviour)[:KEPT_ANSWER]
         work.answer = (printed or said) if agent.harness.answer == "stdout" or not recorded.calls else said
     run.writer.note(work)
-    _require_working_server(recorded)
+    if fault := servers_fault(recorded, behaviour, card.budget.seconds or 0, finished.exit_code is None):
+        raise InfrastructureFailure(fault)
     run.writer.note(End(now(), reason, finished.exit_code, finished.seconds))
 
 
@@ -147,12 +166,23 @@ def _run_agent(order: Order, run: Recording, space: Workspace) -> tuple[Finished
             environment = {"OPENAI_API_KEY": "dummy", "ANTHROPIC_API_KEY": "dummy"} | environment
             environment |= {events.VARIABLE: str(reported)}
             environment |= {name: fill(value, values) for name, value in (card.env | harness.env).items()}
-            command = [fill(word, values) for word in (*harness.wrap, *harness.command)]
-            run.started = time.monotonic()
-            finished = run_limited(command, space.trial / "repo", environment, card.budget.seconds or 0, *logs)
+            words = [*harness.wrap, *harness.command]
+            if card.venv and not harness.wrap:  # an agent that is a Python script still needs its own Python
+                words[0] = shutil.which(words[0], path=environment["PATH"]) or words[0]
+            start: Callable[..., Finished] = run_limited
+            if harness.sandbox:  # the prompt is left out, or a path in it would be shown
+                named = [fill(word, space.places) for word in words]
+                variables = {name: fill(value, space.places) for name, value in (card.env | harness.env).items()}
+                mounts = space.mounts(order.agent.bounds, named, environment | variables)
+                start = Sandbox(mounts, harness.policy.network, urlsplit(url).port or 0, run.accept_on).run_limited
+            command, run.started = [fill(word, values) for word in words], time.monotonic()
+            finished = start(
+                command, space.trial / "repo", space.activated(environment), card.budget.seconds or 0, *logs
+            )
     finally:
         for log in filter(Path.exists, logs):
-            replace_file(run.writer.folder / log.name, safe_text(read_ends(log, KEPT_LOG), order.secrets).encode())
+            kept = log.read_bytes().decode(errors="replace")
+            replace_file(run.writer.folder / log.name, safe_text(kept, order.secrets).encode())
     if harness.wrap and finished.exit_code in (125, 126, 127) and not run.writer.tally.calls:
         raise InfrastructureFailure(f"`wrap` could not start the agent: {read_ends(logs[1], 600).strip()}")
     claimed = [] if reported.is_symlink() else list(events.read_events(reported, order.secrets))
@@ -162,13 +192,3 @@ def _run_agent(order: Order, run: Recording, space: Workspace) -> tuple[Finished
         return finished, TIMEOUT
     # An agent must not be able to claim another attempt.
     return finished, "exited" if reason in ("", *NO_RESULT) else reason
-
-
-def _require_working_server(run: Run) -> None:
-    """Decided before grading, so that a retry is never a second chance given only to failures."""
-    last = next((call for call in reversed(run.calls) if call.is_model_call), None)
-    if last and (response := last.response):
-        has_failed = response.outcome == "upstream_error" or response.status in _SERVER_SAYS_NO
-        if has_failed and trace(run).ended != "finished":
-            problem = response.cause or response.error or f"status {response.status}"
-            raise InfrastructureFailure(f"the server failed call {last.number}, the agent's last: {problem[:300]}")

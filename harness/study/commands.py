@@ -5,6 +5,7 @@ import getpass
 import shlex
 import signal
 import sys
+import textwrap
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from seamtap.harness.study.trial import TrialReport
 
 _study_file = click.argument("file", metavar="STUDY.toml", type=click.Path(path_type=Path))
+_SAID_IN_WORDS = ("problems", "already_failing", "without_tests", "outputs")
+_SHOWN_LINES = 40
 _MINUTES = click.FloatRange(0, 1e6)
 
 
@@ -31,13 +34,14 @@ _MINUTES = click.FloatRange(0, 1e6)
 @click.option(
     "--repo", type=click.Path(path_type=Path), default=".", metavar="DIR", help="The repository. Default: here."
 )
-@click.option("--from-commit", "fix", metavar="REV", help="Draft a task card from this past fix.")
+@click.option(
+    "--from-commit", "fix", metavar="REV|A..B", help="Draft a task card from this past fix, or from each in a range."
+)
 def init(file: Path, repo: Path, fix: str | None) -> None:
-    """Write a commented study, or add a card drafted from a past fix to one."""
+    """Write a commented study, or add cards drafted from past fixes to one."""
     from seamtap.harness.study.drafting import write_study
 
-    card = write_study(file, repo, fix)
-    say(f"Drafted the card {card} in {file}. Rewrite its prompt, and check the rest." if card else f"Wrote {file}.")
+    write_study(file, repo, fix, say)
     say(f"Fill in the models, harnesses and tasks, then: seamtap validate {shlex.quote(str(file))}")
 
 
@@ -51,13 +55,19 @@ def validate(file: Path, form: str) -> None:
     """
     from seamtap.harness.study import validation
     from seamtap.harness.study.loading import load_study
+    from seamtap.harness.study.scratch import stand_in_for_out
 
     study = load_study(file, candidates=False)
-    rows = [validation.validate(task, study.folder) for task in study.tasks.values()]
-    print_rows(rows, form, [key for key in rows[0] if key not in ("problems", "already_failing")])
+    with stand_in_for_out() as out:
+        rows = [validation.validate(task, study.folder, out) for task in study.tasks.values()]
+    print_rows(rows, form, [key for key in rows[0] if key not in _SAID_IN_WORDS])
     for row in rows:
         for problem in row["problems"]:
             say(one_line(f"{row['task']}: {problem}"))
+            if output := row["outputs"].get(problem, "").strip():
+                say(textwrap.indent("\n".join(output.splitlines()[-_SHOWN_LINES:]), "    | ", lambda line: True))
+        for command in row["without_tests"]:
+            say(one_line(f"note: in {row['task']}, `{command}` reports no tests, so only its exit status counts"))
     if unproven := [row["task"] for row in rows if row["valid"] and not row["must_pass_reference"]]:
         say(one_line(f"note: no reference patch shows that these can be passed: {', '.join(unproven)}"))
     if any(row["problems"] for row in rows):
@@ -120,15 +130,16 @@ def run(
 ) -> None:
     """Run a study, or resume it: every harness, model, task and repetition.
 
-    Without `wrap` in the study, nothing is sandboxed. Exit status 1 if a trial could not be brought to a grade.
+    Without `sandbox` in the study, nothing is sandboxed. Exit status 1 if a trial could not be brought to a grade.
     """
     from seamtap.harness.study.loading import load_study
     from seamtap.harness.study.runner import run_study
     from seamtap.harness.study.swebench import export_predictions
 
     study = load_study(file)
-    if bare := [harness.name for harness in study.protocol.harnesses if not harness.wrap]:
-        warn(f"nothing is sandboxed for {', '.join(bare)}: an agent can read and change all that you can. See `wrap`.")
+    if bare := [harness.name for harness in study.protocol.harnesses if not (harness.wrap or harness.sandbox)]:
+        reach = "an agent can read and change all that you can. See `sandbox`."
+        warn(f"nothing is sandboxed for {', '.join(bare)}: {reach}")
     with _stopped_like_ctrl_c(), pools.for_trials(jobs, ray) as pool:
         result = run_study(
             study, out, residual_from=residual_from, validation=not no_validate, pool=pool, progress=_progress, tell=say

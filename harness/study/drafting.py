@@ -1,19 +1,25 @@
-"""`seamtap init`: a commented study, and a task card drafted from a past fix."""
+"""`seamtap init`: a commented study, and task cards drafted from past fixes."""
 
 import json
 import os
 import re
 import shlex
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
+from seamtap.harness.study import environments, sandbox
 from seamtap.harness.study.git import git, require_repository, resolve_commit, split_paths
-from seamtap.harness.study.loading import TEST_FILES
-from seamtap.recordings.errors import SeamtapError
+from seamtap.harness.study.study import TEST_FILES
+from seamtap.recordings.errors import SeamtapError, TooLarge
 from seamtap.recordings.globs import matches_any
 from seamtap.recordings.imports.sources import read_text
 from seamtap.recordings.names import slug
+from seamtap.recordings.terminal import counted
 
 _HEAD = Path(__file__).with_name("template.txt")
+MAX_COMMITS = 1000
+_NO_SETUP = "setup = []  # shell commands, run in each fresh tree"
 _BLANK_CARD = """
 [[tasks]]
 id = "first"
@@ -22,7 +28,7 @@ type = "bug"                       # or feature, refactor, diagnosis, maintenanc
 repo = {repo}
 commit = {commit}
 prompt = "Say here what is wrong, as you would to a colleague."
-setup = []                         # shell commands, run in each fresh tree
+{setup}
 # scope = ["src/**"]               # an edit elsewhere is out of scope; without it, any file may change
 forbidden = []                     # such as "migrations/**" or "**/.env"
 # hidden_tests = "hidden/first"    # copied over the tree for grading only
@@ -31,52 +37,114 @@ regression = []                    # shell commands that pass now, and must go o
 # reference_patch = "first.patch"  # lets `seamtap validate` show that the checks can pass
 """
 # By a test file's ending: the command that runs some tests, whose paths follow.
-_RUNNERS = {".py": "python3 -m pytest -q --junitxml=junit.xml", ".js": "npm test --", ".ts": "npm test --"}
+_RUNNERS = {".py": "python3 -m pytest -q", ".js": "npm test --", ".ts": "npm test --"}
+
+
+class NoCard(SeamtapError):
+    def __init__(self, commit: str, why: str) -> None:
+        super().__init__(f"no card for {commit[:12]}: {why}")
+        self.why = why
 
 
 def _toml(value: str | list[str]) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def write_study(path: Path, repo: Path, fix: str | None) -> str | None:
-    """Write a new study, or add a card to one. Returns the id of a card that was drafted from `fix`."""
+def write_study(
+    path: Path, repo: Path, fix: str | None, tell: Callable[[str], None] = lambda message: None
+) -> str | None:
+    """Write a new study, or add cards to one. Returns the id of the last card that was drafted from `fix`."""
     if path.exists() and not fix:
         raise SeamtapError(f"{path} already exists; to add a card to it, give --from-commit")
-    text = read_text(path) if path.exists() else _HEAD.read_text(encoding="utf-8")
+    text = read_text(path) if path.exists() else _head(tell)
     relative = _toml(os.path.relpath(repo.absolute(), path.absolute().parent))
     if fix:
         require_repository(repo)
-        name, card = _draft(path, repo, relative, resolve_commit(repo, fix))
+        cards = dict(_drafts(path, repo, relative, fix, tell))
     else:
-        commit = resolve_commit(repo, "HEAD")[:12] if (repo / ".git").exists() else "a commit's id"
-        name, card = None, _BLANK_CARD.format(repo=relative, commit=_toml(commit))
+        commit = resolve_commit(repo, "HEAD")[:12] if (repo / ".git").exists() else None
+        setup = "\n".join(_setup(repo, commit) if commit else [_NO_SETUP])
+        cards = {"": _BLANK_CARD.format(repo=relative, commit=_toml(commit or "a commit's id"), setup=setup)}
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
-        file.write(("" if file.tell() else text) + ("" if text.endswith("\n") else "\n") + card)
-    return name
+        file.write(("" if file.tell() else text) + ("" if text.endswith("\n") else "\n") + "".join(cards.values()))
+    for name in cards:
+        tell(
+            f"Drafted the card {name} in {path}. Rewrite its prompt, and check the rest." if name else f"Wrote {path}."
+        )
+    return list(cards)[-1] or None
 
 
-def _draft(path: Path, repo: Path, relative: str, fix: str) -> tuple[str, str]:
+def _head(tell: Callable[[str], None]) -> str:
+    text = _HEAD.read_text(encoding="utf-8")
+    if why := sandbox.why_not_here():
+        tell(f"note: `sandbox` is left off, because {why}")
+        return text.replace("\nsandbox = true", "\n# sandbox = true")
+    return text
+
+
+def _setup(repo: Path, commit: str) -> list[str]:
+    """For Python: an environment for each tree, with the project and its test runner in it."""
+    files = split_paths(git(repo, "ls-tree", "-r", "-z", "--name-only", commit))
+    try:
+        environments.base_python("python3")
+    except SeamtapError:
+        files = []
+    if not any(file.endswith(".py") for file in files):
+        return [_NO_SETUP]
+    project = git(repo, "cat-file", "blob", f"{commit}:pyproject.toml") if "pyproject.toml" in files else b""
+    is_package = "setup.py" in files or re.search(rb"^\[(project|build-system)\]", project, re.M)
+    wanted = (*["-e ."] * bool(is_package), *["-r requirements.txt"] * ("requirements.txt" in files), "pytest")
+    return [
+        "venv = true  # each trial and each grading gets a Python environment of its own",
+        f"setup = {_toml(['uv pip install ' + ' '.join(wanted)])}  # run in each fresh tree; add what the tests need",
+    ]
+
+
+def _drafts(path: Path, repo: Path, relative: str, fix: str, tell: Callable[[str], None]) -> list[tuple[str, str]]:
+    if ".." not in fix:
+        return [_draft(path, repo, relative, resolve_commit(repo, fix))]
+    start, end = (resolve_commit(repo, name or "HEAD") for name in re.split(r"\.\.\.?", fix, maxsplit=1))
+    # A merged branch is one fix, and the steps within it are none.
+    commits = git(repo, "rev-list", "--first-parent", "--reverse", f"{start}..{end}").decode().split()
+    if len(commits) > MAX_COMMITS:
+        raise TooLarge(f"{fix} has {len(commits):,} commits; give a range of at most {MAX_COMMITS:,}")
+    cards, passed_over = [], Counter[str]()
+    for commit in commits:
+        try:
+            cards.append(_draft(path, repo, relative, commit, needs_tests=True))
+        except NoCard as error:
+            passed_over[error.why] += 1
+    for why, count in passed_over.items():
+        tell(f"note: passed over {counted(count, 'commit')}: {why}")
+    if not cards:
+        raise SeamtapError(f"no commit in {fix} is a new fix with tests, so no card was drafted")
+    return cards
+
+
+def _draft(path: Path, repo: Path, relative: str, fix: str, needs_tests: bool = False) -> tuple[str, str]:
     try:
         parent = resolve_commit(repo, f"{fix}^")
     except SeamtapError:
-        raise SeamtapError(f"{fix[:12]} is the first commit, so there is no tree before the fix") from None
+        raise NoCard(fix, "it is the first commit, so there is no tree before the fix") from None
     message = git(repo, "log", "-1", "--format=%B", fix).decode(errors="replace").strip()
     name = slug("-".join([*re.findall(r"[a-z0-9]+", message.partition("\n")[0].lower())[:4], fix[:7]]))
     hidden, reference = f"tasks/{name}/hidden", f"tasks/{name}/reference.patch"
     if (path.parent / reference).exists():
-        raise SeamtapError(f"a card was already drafted from {fix[:12]}: {path.parent / reference} exists")
+        raise NoCard(fix, f"a card was already drafted from it, into {path.parent / 'tasks'}")
     listing = ["diff-tree", "-r", "-z", "--name-only"]
     code = [file for file in split_paths(git(repo, *listing, parent, fix)) if not matches_any(file, TEST_FILES)]
     tests = [file for file in split_paths(git(repo, *listing, "--diff-filter=d", parent, fix)) if file not in code]
     if not code:
-        raise SeamtapError(f"{fix[:12]} changes nothing but tests, so it is no fix")
+        raise NoCard(fix, "it changes nothing but tests, so it is no fix")
+    cases = [file for file in tests if re.search(r"(^|[._-])(test|spec)", Path(file).name) and "conftest" not in file]
+    if needs_tests and not cases:
+        raise NoCard(fix, "it has no tests")
     contents = {f"{hidden}/{file}": git(repo, "cat-file", "blob", f"{fix}:{file}") for file in tests}
     contents[reference] = git(repo, "--literal-pathspecs", "diff-tree", "--patch", "--binary", parent, fix, "--", *code)
     for place, data in contents.items():
         (path.parent / place).parent.mkdir(parents=True, exist_ok=True)
         (path.parent / place).write_bytes(data)
-    cases = [file for file in tests if re.search(r"(^|[._-])(test|spec)", Path(file).name) and "conftest" not in file]
     checks = [
         f"{runner} {shlex.join(files)}"
         for ending, runner in _RUNNERS.items()
@@ -92,10 +160,9 @@ def _draft(path: Path, repo: Path, relative: str, fix: str) -> tuple[str, str]:
         f'commit = "{parent}"  # the one before the fix',
         "# Rewrite this: a commit's message gives the fix away. Say what a user would have reported.",
         f"prompt = {_toml(message)}",
-        "setup = []",
+        *_setup(repo, parent),
         f"scope = {_toml(folders)}  # where the fix was made; widen it to all that you would accept",
         "forbidden = []",
-        'ignore = ["junit.xml"]  # what running the tests leaves behind',
         *([f"hidden_tests = {_toml(hidden)}  # the tests as the fix left them"] if tests else []),
         f"must_pass = {_toml(checks)}  # {'a guess from the names of its tests' if checks else 'fill this in'}",
         "regression = []  # the rest of your tests",

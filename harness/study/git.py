@@ -61,3 +61,17 @@ def resolve_commit(repo: Path, name: str) -> str:
         return git(repo, "rev-parse", "--verify", "--end-of-options", f"{name.strip()}^{{commit}}").decode().strip()
     except GitFailed:
         raise GitFailed(f"{repo} has no commit {name}") from None
+
+
+def folders_of(repo: Path) -> list[Path]:
+    """Every folder that holds the clone's files or history: a worktree's are in another checkout."""
+    try:
+        common = (repo / os.fsdecode(git(repo, "rev-parse", "--git-common-dir").rstrip(b"\n"))).resolve()
+        worktrees = git(repo, "worktree", "list", "--porcelain").splitlines()
+    except GitFailed:
+        return [repo]
+    alternates = common / "objects/info/alternates"
+    borrowed = (
+        [common / "objects" / line for line in alternates.read_text().splitlines()] if alternates.exists() else []
+    )
+    return [repo, common, *borrowed, *(Path(os.fsdecode(line[9:])) for line in worktrees if line[:9] == b"worktree ")]

@@ -1,13 +1,17 @@
 """The first stage of grading: the card's checks, in a fresh tree with the patch and the hidden tests."""
 
+import contextlib
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from seamtap.harness.study import junit
+from seamtap.harness.study import environments
 from seamtap.harness.study.placeholders import fill
-from seamtap.harness.study.processes import InfrastructureFailure, clean_environment, read_ends, run_limited
+from seamtap.harness.study.processes import InfrastructureFailure, clean_environment, run_limited
+from seamtap.harness.study.results import CheckWatch, place_reporter
+from seamtap.harness.study.sandbox import Sandbox
+from seamtap.harness.study.scratch import holding
 from seamtap.harness.study.study import Task, digests, secrets_of, without_secrets
 from seamtap.harness.study.tree import Tree, place_files
 from seamtap.harness.study.workspace import Workspace, workspace
@@ -17,34 +21,71 @@ from seamtap.recordings.redact import safe_text, secrets_in
 
 KEPT_OUTPUT = 16_000
 ANSWER_VARIABLE = "SEAMTAP_ANSWER"
+_Kind = Literal["setup", "must_pass", "regression"]
 
 
-def _run(task: Task, space: Workspace, kind: Literal["setup", "must_pass", "regression"], command: str) -> Check:
-    card, tree = task.card, space.trial / "repo"
+class SetupFailed(InfrastructureFailure):
+    def __init__(self, check: Check, is_read_only: bool) -> None:
+        advice = " (in the sandbox, only the trial can be written to; to install packages, set venv = true)"
+        super().__init__(f"the setup step {outcome(check)}{advice * (is_read_only and 'install' in check.command)}")
+        self.check = check
+
+
+def _environment(task: Task, space: Workspace) -> dict[str, str]:
     # Not the agent's HOME, which must be empty when it starts.
-    environment = clean_environment(space.trial / "checks", card.pass_env)
-    environment |= {name: fill(value, space.places) for name, value in card.env.items()}
-    environment |= {ANSWER_VARIABLE: str(space.trial / "answer.txt")}
-    wrap = [fill(word, space.places) for word in card.check_wrap]
-    reports = {} if kind == "setup" else junit.xml_files(tree)
-    with tempfile.NamedTemporaryFile(dir=space.private) as file:
-        log = Path(file.name)
-        finished = run_limited([*wrap, "sh", "-c", command], tree, environment, card.check_seconds, log, log)
-        output = safe_text(read_ends(log, KEPT_OUTPUT), secrets_of(card))
-    return Check(
-        kind=kind,
-        command=safe_text(command, secrets_in(card.env)),
-        exit_code=finished.exit_code,
-        seconds=finished.seconds,
-        output=output,
-        tests={} if kind == "setup" else junit.results_since(tree, reports),
-    )
+    environment = clean_environment(space.trial / "checks", task.card.pass_env)
+    environment |= {name: fill(value, space.places) for name, value in task.card.env.items()}
+    return environment | {ANSWER_VARIABLE: str(space.trial / "answer.txt")}
+
+
+def _run(task: Task, space: Workspace, kind: _Kind, command: str, expected: list[str] | None = None) -> Check:
+    card, environment, writable = task.card, space.activated(_environment(task, space)), []
+    if kind == "setup" and card.venv:  # it runs before any agent or patch, so it alone may fill the shared cache
+        environment, writable = environments.for_installing(space.packages) | environment, [space.packages]
+    watch = None if kind == "setup" else CheckWatch(space.trial, command, environment)
+    line, environment = (watch.command, watch.environment) if watch and task.by_tests else (command, environment)
+    words = [*(fill(word, space.places) for word in card.check_wrap), "sh", "-c", line]
+    with tempfile.NamedTemporaryFile(dir=space.private) as file, contextlib.closing(watch or file):
+        log, where = Path(file.name), (space.trial / "repo", environment, card.check_seconds)
+        if card.sandbox:
+            network = "allowed" if kind == "setup" else card.check_network
+            box = Sandbox(space.mounts(task.bounds, words, environment, writable), network)
+            finished = box.run_limited(words, *where, log, log, KEPT_OUTPUT)
+        else:
+            finished = run_limited(words, *where, log, log, KEPT_OUTPUT)
+        return Check(
+            kind=kind,
+            command=safe_text(command, secrets_in(card.env)),
+            exit_code=finished.exit_code,
+            seconds=finished.seconds,
+            output=safe_text(log.read_bytes().decode(errors="replace"), secrets_of(card)),
+            tests=watch.results() if watch else {},
+            by_tests=bool(watch) and task.by_tests,
+            expected=expected,
+        )
 
 
 def outcome(check: Check) -> str:
-    how = "ran out of time" if check.exit_code is None else f"exited with {check.exit_code}"
-    last = check.output.strip().rpartition("\n")[2][:300]
-    return f"`{check.command}` {how}{f': {last}' if last else ''}"
+    last = check.output.strip().rpartition("\n")[2][:300] if check.exit_code != 0 else ""
+    return f"`{check.command}` {check.outcome}{f': {last}' if last else ''}"
+
+
+def _shared_state(task: Task, space: Workspace) -> dict[Path, int]:
+    card = task.card
+    commands = [*card.setup, *card.must_pass, *card.regression]
+    return {} if card.sandbox else environments.shared_state(_environment(task, space)["PATH"], commands)
+
+
+def shared_writes(task: Task, study: Path, out: Path) -> Path | None:
+    """A place outside its tree that the card's setup changes each time, and not just the first."""
+    for _ in range(2):
+        with workspace(study, task, out) as space:
+            before = _shared_state(task, space)
+            with contextlib.suppress(InfrastructureFailure):  # its trials will say so
+                prepare(task, space)
+            if not (changed := _shared_state(task, space).items() - before.items()):
+                return None
+    return max(changed)[0]
 
 
 def prepare(task: Task, space: Workspace, ignore: Sequence[str] = ()) -> Tree:
@@ -52,7 +93,7 @@ def prepare(task: Task, space: Workspace, ignore: Sequence[str] = ()) -> Tree:
     tree = space.plant(task, [*task.card.ignore, *ignore])
     for command in task.card.setup:
         if (check := _run(task, space, "setup", command)).exit_code != 0:
-            raise InfrastructureFailure(f"the setup step {outcome(check)}")
+            raise SetupFailed(check, is_read_only=task.card.sandbox and not task.card.venv)
     return tree
 
 
@@ -68,13 +109,22 @@ def run_checks(
         # A new conftest.py can pass any test. But a new file that a check names is one that the task asked for.
         return matches_any(path, card.protected) and not (is_new and any(path in each for each in card.must_pass))
 
-    with workspace(study, task, out) as space:
-        tree = prepare(task, space)
-        restored = tree.apply(diff, files, is_protected)
-        place_files(tree.folder, hidden)
-        (space.trial / "answer.txt").write_text(answer, encoding="utf-8")
-        checks = [_run(task, space, "must_pass", command) for command in card.must_pass]
-        return checks + [_run(task, space, "regression", command) for command in card.regression], restored
+    commands: list[tuple[_Kind, str]] = [("must_pass", command) for command in card.must_pass]
+    commands += [("regression", command) for command in card.regression]
+    expected = task.expected or [None] * len(commands)
+    # If an environment that gradings share changed meanwhile, this one may have run another's code. It is done again.
+    for alone in (False, True):
+        with workspace(study, task, out) as space, holding(space.scratch / "grading.lock", alone=alone):
+            before = _shared_state(task, space)
+            tree = prepare(task, space)
+            restored = tree.apply(diff, files, is_protected)
+            place_files(tree.folder, hidden)
+            place_reporter(space.trial)
+            (space.trial / "answer.txt").write_text(answer, encoding="utf-8")
+            checks = [_run(task, space, *each, tests) for each, tests in zip(commands, expected, strict=True)]
+            if task.runs_alone or _shared_state(task, space) == before:
+                break
+    return checks, restored
 
 
 def grade(
@@ -93,4 +143,4 @@ def grade(
         grading.why = "it is left to the official grader"
         return None, grading
     grading.checks, grading.restored = run_checks(task, study, diff, files, answer if is_diagnosis else "", out)
-    return all(check.exit_code == 0 for check in grading.checks), grading
+    return grading.verdict, grading

@@ -2,11 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Literal
 from xml.etree import ElementTree
 
+from seamtap.recordings.plan import CaseResult
+
 MAX_BYTES = 64 << 20
-CaseResult = Literal["passed", "failed", "skipped"]
 Stamps = dict[str, tuple[int, int]]
 _NOT_SEARCHED = {".git", "node_modules", "site-packages"}
 
@@ -37,10 +37,13 @@ def parse(data: bytes) -> list[tuple[str, CaseResult]]:
     except (ElementTree.ParseError, ValueError, LookupError):
         return []
     return [
-        ("::".join(filter(None, (case.get("classname"), case.get("name")))), _result({each.tag for each in case}))
+        ("::".join(filter(None, (case.get("classname"), case.get("name")))), _result(case))
         for case in (root.iter("testcase") if root.tag in ("testsuite", "testsuites") else ())
     ]
 
 
-def _result(tags: set[str]) -> CaseResult:
-    return "failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"
+def _result(case: ElementTree.Element) -> CaseResult:
+    tags = {each.tag for each in case}
+    if tags & {"failure", "error"}:
+        return "failed"
+    return "skipped" if "skipped" in tags or case.get("status") in ("notrun", "disabled") else "passed"

@@ -1,6 +1,7 @@
 """From a study file to a study, with every mistake in it found before anything runs."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import shlex
@@ -11,8 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.harness.study import placeholders, swebench
-from seamtap.harness.study.git import require_repository, resolve_commit
+from seamtap.harness.study import environments, placeholders, sandbox, swebench
+from seamtap.harness.study.bounds import Bounds
+from seamtap.harness.study.git import folders_of, require_repository, resolve_commit
 from seamtap.harness.study.spec import (
     HarnessSpec,
     ModelSpec,
@@ -24,7 +26,7 @@ from seamtap.harness.study.spec import (
     Words,
     Workplace,
 )
-from seamtap.harness.study.study import Endpoint, HarnessSetup, Study, Task, digests, without_secrets
+from seamtap.harness.study.study import TEST_FILES, Endpoint, HarnessSetup, Study, Task, digests, without_secrets
 from seamtap.harness.study.tomlfile import Place, TomlFile, suggestion
 from seamtap.harness.study.versions import installed_version
 from seamtap.proxy.seams import Seams
@@ -36,7 +38,6 @@ from seamtap.recordings.plan import Card, Harness, Limits, Model, Policy, Protoc
 DEFAULT_SECONDS = 1800.0  # as it is read back from a plan, so that its digest is the same
 MAX_PROMPT_ARGUMENT = 128_000  # bytes; Linux passes no longer argument
 RECIPES = Path(__file__).with_name("recipes")
-TEST_FILES = ["test_*", "*_test.*", "*.test.*", "*.spec.*", "**/tests", "**/test", "**/__tests__", "**/conftest.py"]
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 
 
@@ -93,6 +94,12 @@ class _Loader:
             is_long = len(task.card.prompt.encode()) > MAX_PROMPT_ARGUMENT
             if is_long and any("{prompt}" in word for agent in agents for word in agent.harness.command):
                 file.mistake(("tasks", n, "prompt"), "it is too long to pass as an argument; use {prompt_file}")
+        if (spec.sandbox or any(agent.harness.sandbox for agent in agents)) and (why := sandbox.why_not_here()):
+            file.mistake(("sandbox",), f"this machine cannot sandbox: {why}. Mend that, or take `sandbox` out.")
+            file.raise_mistakes()
+        bounds = self._bounds(tasks)
+        tasks = [dataclasses.replace(task, bounds=bounds) for task in tasks]
+        agents = [dataclasses.replace(agent, bounds=bounds) for agent in agents]
         versions = {}
         for n, agent in enumerate(agents):
             with self._at("harnesses", n, "recipe" if agent.harness.recipe else "command"):
@@ -120,6 +127,17 @@ class _Loader:
             _listed(spec.notes),
             versions,
         )
+
+    def _bounds(self, tasks: list[Task]) -> Bounds:
+        spec = self._spec
+        answers = [self._file.path.absolute(), *(each for t in tasks for each in (t.hidden_tests, t.reference_path))]
+        answers += [self._path(spec.swebench.file)] if spec.swebench else []
+        clones = {folder for repo in {task.repo for task in tasks} for folder in folders_of(repo)}
+        hide, expose = (tuple(map(self._path, _listed(paths))) for paths in (spec.hide, spec.expose))
+        for key, paths in (("hide", hide), ("expose", expose)):
+            for path in (path for path in paths if not path.exists()):
+                self._file.mistake((key,), f"{path} does not exist")
+        return Bounds(self._folder, tuple(filter(None, answers)), tuple(sorted(clones)), hide, expose)
 
     def _require_named_files(self, words: list[str], tasks: list[Task]) -> None:
         for word in words:
@@ -166,6 +184,14 @@ class _Loader:
     def _card(self, spec: Workplace, place: Place) -> Card:
         """Without what tells one task from another."""
         env, pass_env = self._variables(spec, place)
+        venv = "python3" if spec.venv is True else os.path.expanduser(spec.venv or "") or None
+        with self._at(*place, "venv"):
+            if venv:
+                environments.base_python(venv)
+        # A check runs the agent's code, and must be the same for every candidate.
+        is_offline = self._spec.sandbox and any(each.network == "none" for each in self._spec.harnesses)
+        if spec.check_network == "none" and not self._spec.sandbox:
+            self._file.mistake((*place, "check_network"), "it takes `sandbox = true` to enforce this")
         return Card(
             id="",
             source="",
@@ -181,6 +207,9 @@ class _Loader:
             check_wrap=self._words(spec.check_wrap, *place, "check_wrap"),
             env=env,
             pass_env=pass_env,
+            venv=venv,
+            sandbox=self._spec.sandbox,
+            check_network=spec.check_network or ("none" if is_offline else "allowed"),
         )
 
     def _task(self, spec: TaskSpec, place: Place) -> Task:
@@ -203,7 +232,8 @@ class _Loader:
                 card.reference_files = list(patched_files(reference.decode(errors="replace")))
                 if not card.reference_files:
                     raise SeamtapError(f"{spec.reference_patch} is not a diff; `git diff` writes one")
-        task = Task(card, repo, self._path(spec.hidden_tests) if spec.hidden_tests else None, reference)
+        hidden, known = (self._path(path) if path else None for path in (spec.hidden_tests, spec.reference_patch))
+        task = Task(card, repo, hidden, reference, known)
         with self._at(*place, "hidden_tests"):
             card.hidden_tests = digests(task.hidden_files())
             if task.hidden_tests and not card.hidden_tests:
@@ -249,8 +279,15 @@ class _Loader:
         return Recipe(program="".join(command[:1]), command=words, version_command=[], install="", answer="stdout")
 
     def _agent(self, spec: HarnessSpec, place: Place) -> HarnessSetup:
-        recipe = self._recipe(spec, place)
-        settings = _texts(recipe.settings | spec.settings)
+        agent = self._set_up(spec, self._recipe(spec, place), place)
+        if spec.recipe in recipe_names() and (path := RECIPES / f"{spec.recipe}.format-1.txt").exists():
+            quiet = _Loader(self._file.path)  # any mistake has been noted once already
+            return dataclasses.replace(agent, in_format_1=quiet._set_up(spec, TomlFile(path).load(Recipe), place))
+        return agent
+
+    def _set_up(self, spec: HarnessSpec, recipe: Recipe, place: Place) -> HarnessSetup:
+        is_boxed = self._spec.sandbox if spec.sandbox is None else spec.sandbox
+        settings = _texts(recipe.settings | (recipe.sandbox_settings if is_boxed else {}) | spec.settings)
         for name in settings if recipe.command else ():
             if name not in recipe.settings:
                 hint = suggestion(name, list(recipe.settings)) if recipe.settings else "use `args` or `env`"
@@ -287,6 +324,7 @@ class _Loader:
             ignore=[*recipe.ignore, *self._patterns(spec.ignore, *place, "ignore")],
             answer=spec.answer or recipe.answer,
             refusal_status=recipe.refusal_status,
+            sandbox=is_boxed,
         )
         with self._at(*place, "seams"):
             Seams.parse(harness.seams, Thresholds())

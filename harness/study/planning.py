@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from seamtap.recordings import records
 from seamtap.recordings.errors import TooLarge
 from seamtap.recordings.names import slug
-from seamtap.recordings.plan import Protocol, Trial
+from seamtap.recordings.plan import MAX_AMENDMENTS, Amendment, Plan, Protocol, Trial
 
 MAX_TRIALS = 200_000
 
@@ -44,6 +46,39 @@ def fair_order(protocol: Protocol, starts: Sequence[tuple[str, str | None]], tak
                     trial.start, trial.source = "residual" if start == "residual" else "clean", source
                     trials.append(trial)
     return trials
+
+
+def amendment_to(planned: Protocol, wanted: Protocol) -> tuple[Amendment | None, list[str]]:
+    """What `wanted` adds, if anything; and its other differences, which no amendment can make."""
+    amendment = Amendment(
+        time=records.now(),
+        harnesses=[each.name for each in wanted.harnesses if each.name not in {old.name for old in planned.harnesses}],
+        models=[each.name for each in wanted.models if each.name not in {old.name for old in planned.models}],
+        tasks=[each.id for each in wanted.tasks if each.id not in {old.id for old in planned.tasks}],
+        repetitions=max(wanted.repetitions - planned.repetitions, 0),
+    )
+    rest = amendment.undone(wanted)
+    return (None if rest == wanted else amendment), list(differences(planned, rest))
+
+
+def amended(plan: Plan, amendment: Amendment, wanted: Protocol) -> Plan:
+    """With a trial for each cell that the amendment opens. What was planned keeps its place and its terms."""
+    if len(plan.amendments) == MAX_AMENDMENTS:
+        raise TooLarge(f"a study can be amended {MAX_AMENDMENTS} times; give another --out")
+    old = plan.protocol
+    protocol = replace(
+        old,
+        harnesses=[*old.harnesses, *(each for each in wanted.harnesses if each.name in amendment.harnesses)],
+        models=[*old.models, *(each for each in wanted.models if each.name in amendment.models)],
+        tasks=[*old.tasks, *(each for each in wanted.tasks if each.id in amendment.tasks)],
+        repetitions=wanted.repetitions,
+    )
+    starts = dict.fromkeys((trial.task, trial.source) for trial in plan.trials)
+    starts |= {(task, None): None for task in amendment.tasks if any(source is None for _, source in starts)}
+    held, count = {trial.cell for trial in plan.trials}, len(plan.amendments) + 1
+    every = fair_order(protocol, list(starts), {trial.run for trial in plan.trials})
+    added = [replace(trial, amendments=count) for trial in every if trial.cell not in held]
+    return replace(plan, protocol=protocol, amendments=[*plan.amendments, amendment], trials=[*plan.trials, *added])
 
 
 def differences(planned: Protocol, now: Protocol) -> Iterator[str]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from seamtap.recordings.errors import SeamtapError
 
+KEPT_LOG = 8 << 20
 STOPPING = threading.Event()  # set on Ctrl-C, for every trial of this process
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 
@@ -39,20 +40,29 @@ def clean_environment(home: Path, passed: Sequence[str] = ()) -> dict[str, str]:
 
 
 def run_limited(
-    command: Sequence[str], folder: Path, environment: Mapping[str, str], seconds: float, stdout: Path, stderr: Path
+    command: Sequence[str],
+    folder: Path,
+    environment: Mapping[str, str],
+    seconds: float,
+    stdout: Path,
+    stderr: Path,
+    kept: int = KEPT_LOG,
+    pass_fds: Sequence[int] = (),
 ) -> Finished:
+    """Each log keeps `kept` bytes, from the two ends of its output."""
     if STOPPING.is_set():
         raise Interrupted
     ours, theirs = socket.socketpair()
     with ours, theirs, stdout.open("ab") as out, stderr.open("ab") as err:
         try:
             supervisor = subprocess.Popen(
-                [sys.executable, "-I", "-S", _SUPERVISOR, str(seconds), *command],
+                [sys.executable, "-I", "-S", _SUPERVISOR, str(seconds), str(kept), *command],
                 cwd=folder,
                 env=environment,
                 stdin=theirs.fileno(),
                 stdout=out,
                 stderr=err,
+                pass_fds=pass_fds,
                 start_new_session=True,
             )
         except OSError as error:

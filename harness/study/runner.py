@@ -1,23 +1,29 @@
 """Running a study: fix its plan, then bring every trial of it to a grade."""
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from seamtap import __version__
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.harness.study import planning
 from seamtap.harness.study.attempt import Order
+from seamtap.harness.study.grading import shared_writes
+from seamtap.harness.study.scratch import remove_abandoned
 from seamtap.harness.study.sources import find_sources, inherited_diff
 from seamtap.harness.study.study import Study
 from seamtap.harness.study.trial import TrialReport, is_done, run_trial
-from seamtap.harness.study.validation import validate
-from seamtap.harness.study.workspace import remove_abandoned
-from seamtap.recordings import index
+from seamtap.harness.study.validation import Baseline, baseline, validation_row
+from seamtap.recordings import index, names
 from seamtap.recordings.errors import RunLocked, SeamtapError
+from seamtap.recordings.ledger import open_ledger, read_ledger
 from seamtap.recordings.logfile import release, require_writable_set
 from seamtap.recordings.plan import PLAN_FORMAT, Plan, Trial, read_plan, write_plan
 from seamtap.recordings.reader import run_folders
@@ -25,6 +31,7 @@ from seamtap.recordings.records import now
 from seamtap.recordings.terminal import counted
 
 Progress = Callable[[Iterator[TrialReport], int], Iterator[TrialReport]]
+Tell = Callable[[str], None]
 
 
 @dataclass
@@ -55,58 +62,109 @@ def run_study(
     validation: bool = True,
     pool: WorkerPool = in_turn,
     progress: Progress = lambda outcomes, total: outcomes,
-    tell: Callable[[str], None] = lambda message: None,
+    tell: Tell = lambda message: None,
 ) -> Result:
     """Start or resume a study. If `residual_from` is `out` itself, the residual starts follow its own trials."""
     root, origin = Path(out).resolve(), Path(residual_from).resolve() if residual_from else None
-    with _locked(root):
+    study = study.hiding(root, *filter(None, [origin]))
+    with _locked(root), contextlib.ExitStack() as stack:
         remove_abandoned(root)
-        plan = _continued(study, Path(out)) or _fresh(study, root, validation, tell)
+        stack.callback(remove_abandoned, root)
+        plan = _stored_plan(Path(out))
+        study = study.in_format_1(plan.protocol) if plan and plan.format == 1 else study
+        plan, new_tasks = _amended(study, plan, Path(out), tell) if plan else (_fresh(study, root), list(study.tasks))
+        is_pending = origin or new_tasks or not all(is_done(root / trial.run) for trial in plan.trials)
+        if is_pending and _shares_an_environment(study, root, tell):
+            pool = in_turn
+            study = dataclasses.replace(
+                study, tasks={name: dataclasses.replace(task, runs_alone=True) for name, task in study.tasks.items()}
+            )
+        _take_baselines(study, plan, new_tasks, root, validation, pool, tell)
         plan.notes = list(dict.fromkeys([*plan.notes, *study.notes]))
         for name, version in study.versions.items():
-            if version != plan.versions.get(name):
-                tell(f"warning: {name} was {plan.versions.get(name)} when this study began, and is now {version}")
+            if version != plan.versions.setdefault(name, version):
+                tell(f"warning: {name} was {plan.versions[name]} when this study began, and is now {version}")
         unfinished: list[TrialReport] = []
         if origin in (None, root):
             if not plan.trials:
                 plan.trials = planning.fair_order(plan.protocol, [(task, None) for task in study.tasks], set())
             own = [trial for trial in plan.trials if not trial.source or not origin]
-            unfinished = _run(study, plan, own, root, root, pool, progress)
+            unfinished = _run(_orders(study, plan, own, root, root, tell), pool, progress)
         if origin and not unfinished:
             _add_residual_starts(study, plan, origin, tell)
-            unfinished = _run(study, plan, [each for each in plan.trials if each.source], root, origin, pool, progress)
+            residual = [each for each in plan.trials if each.source]
+            unfinished = _run(_orders(study, plan, residual, root, origin, tell), pool, progress)
         with contextlib.suppress(SeamtapError):  # the next command to read the set catches up
             index.refresh(root)
     return Result(plan, unfinished)
 
 
-def _continued(study: Study, out: Path) -> Plan | None:
-    plan = read_plan(out)
+def _stored_plan(out: Path) -> Plan | None:
+    plan, ledger = read_plan(out), read_ledger(out)
     if plan is None and run_folders(out):
         raise SeamtapError(f"{out} has runs that belong to no study; give the study a folder of its own with --out")
-    if plan and (changes := list(planning.differences(plan.protocol, study.protocol))):
+    if ledger.id != plan.ledger if plan else ledger.began:
+        absent = names.LEDGER if plan else names.PLAN
+        raise SeamtapError(f"{out} lacks its study's {absent}. Restore that, or start afresh with another --out.")
+    return plan
+
+
+def _fresh(study: Study, root: Path) -> Plan:
+    return Plan(
+        format=PLAN_FORMAT,
+        seamtap=__version__,
+        time=now(),
+        protocol=study.protocol,
+        ledger=open_ledger(root),
+        trials=[],
+    )
+
+
+def _amended(study: Study, plan: Plan, out: Path, tell: Tell) -> tuple[Plan, list[str]]:
+    """Also returns the tasks that are new."""
+    amendment, changes = planning.amendment_to(plan.protocol, study.protocol)
+    if changes:
         raise SeamtapError(
-            f"the protocol has changed since {out} was planned ({'; '.join(changes[:10])}). "
-            "A changed protocol cannot continue those recordings: undo the change, or give another --out."
+            f"the protocol has changed since {out} was planned ({'; '.join(changes[:10])}). A study can gain "
+            "harnesses, models, tasks and repetitions. Undo any other change, or give another --out."
         )
-    return plan
+    if amendment is None:
+        return plan, []
+    tell(f"Amending the plan. {amendment.description} The scorecard and `check` will say so.")
+    return planning.amended(plan, amendment, study.protocol), amendment.tasks
 
 
-def _fresh(study: Study, root: Path, validation: bool, tell: Callable[[str], None]) -> Plan:
-    plan = Plan(format=PLAN_FORMAT, seamtap=__version__, time=now(), protocol=study.protocol, trials=[])
-    plan.versions = study.versions
-    if validation:
-        tell(f"Validating {counted(len(study.tasks), 'task card')}")
-        found = {name: validate(task, study.folder, root) for name, task in study.tasks.items()}
-        plan.validation = {name: row["problems"] for name, row in found.items()}
-        plan.already_failing = {name: row["already_failing"] for name, row in found.items() if row["already_failing"]}
-        for name, problems in plan.validation.items():
-            for problem in problems:
-                tell(f"warning: task {name}: {problem}")
-    return plan
+def _shares_an_environment(study: Study, root: Path, tell: Tell) -> bool:
+    """With `pip install -e .` in a shared environment, trials that ran at once would test each other's code."""
+    exposed = [task for task in study.tasks.values() if task.card.setup and not task.card.sandbox]
+    for task in {(task.repo, task.card.venv, *task.card.setup): task for task in exposed}.values():
+        if place := shared_writes(task, study.folder, root):
+            tell(
+                f"warning: the setup of {task.card.id} writes to {place}, which all trials share, so they will run one "
+                "at a time. With `venv = true`, each has a Python environment of its own."
+            )
+            return True
+    return False
 
 
-def _add_residual_starts(study: Study, plan: Plan, origin: Path, tell: Callable[[str], None]) -> None:
+def _take_baselines(
+    study: Study, plan: Plan, tasks: list[str], root: Path, validation: bool, pool: WorkerPool, tell: Tell
+) -> None:
+    if validation and tasks:
+        tell(f"Validating {counted(len(tasks), 'task card')}")
+    taking = partial(baseline, study=study.folder, out=root, validating=validation)
+    found: dict[str, Baseline] = {each.task.card.id: each for each in pool(taking, [study.tasks[n] for n in tasks])}
+    for name in tasks:
+        row = validation_row(found[name])
+        plan.expected |= {name: found[name].expected} if found[name].expected else {}
+        plan.already_failing |= {name: row["already_failing"]} if row["already_failing"] else {}
+        if validation:
+            plan.validation = (plan.validation or {}) | {name: row["problems"]}
+        for problem in row["problems"] if validation or found[name].failures else ():
+            tell(f"warning: task {name}: {problem}")
+
+
+def _add_residual_starts(study: Study, plan: Plan, origin: Path, tell: Tell) -> None:
     if plan.sources:
         return
     found, passed_over = find_sources(origin, study)
@@ -119,22 +177,32 @@ def _add_residual_starts(study: Study, plan: Plan, origin: Path, tell: Callable[
         tell(f"note: {message}")
     plan.sources = [source for _, source in found]
     starts = [(task, source.run) for task, source in found]
-    plan.trials += planning.fair_order(plan.protocol, starts, {trial.run for trial in plan.trials})
+    added = planning.fair_order(plan.protocol, starts, {trial.run for trial in plan.trials})
+    plan.trials += [replace(trial, amendments=len(plan.amendments)) for trial in added]
 
 
-def _run(
-    study: Study, plan: Plan, trials: list[Trial], root: Path, origin: Path, pool: WorkerPool, progress: Progress
-) -> list[TrialReport]:
-    orders, diffs = [], dict[str, bytes]()
+def _orders(study: Study, plan: Plan, trials: list[Trial], root: Path, origin: Path, tell: Tell) -> list[Order]:
+    """For the trials that have no grade. The plan is on disk before any of them can start."""
+    orders, diffs, graded = [], dict[str, bytes](), read_ledger(root).graded
+    tasks = {name: dataclasses.replace(task, expected=plan.expected.get(name)) for name, task in study.tasks.items()}
     for trial in trials:
         if not is_done(root / trial.run):
             terms = plan.terms(trial)
             if terms.inherited and terms.inherited.run not in diffs:
                 diffs[terms.inherited.run] = inherited_diff(terms.inherited, origin)
-            parts = study.tasks[trial.task], study.agents[trial.harness], study.endpoints[trial.model]
+            parts = tasks[trial.task], study.agents[trial.harness], study.endpoints[trial.model], study.folder, root
             inherited = diffs[terms.inherited.run] if terms.inherited else None
-            orders.append(Order(terms, plan.labels(trial), *parts, study.folder, root, study.retries, inherited))
+            orders.append(Order(terms, plan.labels(trial), *parts, study.retries, inherited, trial.run in graded))
+    if repeated := [order.terms.trial for order in orders if order.repeats_a_result]:
+        tell(
+            f"warning: {counted(len(repeated), 'trial')} had a result that is gone, such as {repeated[0]}. The ledger "
+            "keeps those verdicts, so `check` will fail this study. To start afresh, give another --out."
+        )
     if plan != read_plan(root):
         write_plan(root, plan)
+    return orders
+
+
+def _run(orders: list[Order], pool: WorkerPool, progress: Progress) -> list[TrialReport]:
     outcomes = progress(pool(run_trial, orders), len(orders)) if orders else ()
     return [outcome for outcome in outcomes if not outcome.is_done]

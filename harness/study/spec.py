@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from seamtap.recordings.plan import DISQUALIFIERS, Disqualifier, Limits, Prices, Seconds, TaskType
+from seamtap.recordings.plan import DISQUALIFIERS, Disqualifier, Limits, Network, Prices, Seconds, TaskType
 
 Text = Annotated[str, Meta(pattern=r"\S")]
 Texts = Text | list[Text]  # a list of one is easily typed without its brackets
@@ -42,9 +42,10 @@ class HarnessSpec(Table):
     seams: Texts = []
     tools: Texts | None = None
     forbidden_commands: Texts = []
-    network: Literal["allowed", "none"] = "allowed"
+    network: Network = "allowed"
     permissions: str = ""
     wrap: Words | None = None
+    sandbox: bool | None = None
     ignore: Texts = []
     answer: Literal["reply", "stdout"] | None = None
 
@@ -59,6 +60,8 @@ class Workplace(Table):
     budget: Limits = field(default_factory=Limits)
     check_seconds: Seconds = 600
     check_wrap: Words = []
+    check_network: Network | None = None
+    venv: bool | Text = False
     env: dict[str, Scalar] = {}
     pass_env: Texts = []
 
@@ -92,6 +95,9 @@ class StudySpec(Table):
     retries: Annotated[int, Meta(ge=0, le=10)] = 1
     notes: Texts = []
     wrap: Words = []
+    sandbox: bool = False
+    expose: Texts = []
+    hide: Texts = []
     budget: Limits = field(default_factory=Limits)
     models: list[ModelSpec] = []
     harnesses: list[HarnessSpec] = []
@@ -105,6 +111,7 @@ class Recipe(Table):
     version_command: list[str]
     install: Text
     settings: dict[str, Scalar] = {}  # an empty value must be given by the study
+    sandbox_settings: dict[str, Scalar] = {}  # their defaults with `sandbox = true`
     env: dict[str, Scalar] = {}
     files: dict[Annotated[str, Meta(pattern=r"^\w[\w.-]*$")], str] = {}
     ignore: list[Text] = []

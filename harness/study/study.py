@@ -1,5 +1,6 @@
 """A study that is ready to run: its protocol, and where on this machine each part of it is."""
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,8 +8,12 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from seamtap.recordings.plan import Card, Harness, Model, Protocol, digest_of
+from seamtap.harness.study.bounds import Bounds
+from seamtap.recordings.plan import Card, ExpectedTests, Harness, Model, Protocol, digest_of
 from seamtap.recordings.redact import REDACTED, is_secret_name, safe_command, safe_text, secrets_in
+
+TEST_FILES = ["test_*", "*_test.*", "*.test.*", "*.spec.*", "**/tests", "**/test", "**/__tests__", "**/conftest.py"]
+_NO_BOUNDS = Bounds()
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,12 @@ class Task:
     repo: Path
     hidden_tests: Path | None = None
     reference: bytes | None = None
+    reference_path: Path | None = None
+    test_patch: bytes = b""  # how a SWE-bench task's own fix changed the tests
+    bounds: Bounds = _NO_BOUNDS
+    by_tests: bool = True  # False under plan format 1
+    expected: ExpectedTests | None = None
+    runs_alone: bool = False  # no other trial or grading runs beside one of its own
 
     def hidden_files(self) -> dict[str, Path]:
         """By their place in the tree."""
@@ -34,6 +45,8 @@ class HarnessSetup:
     files: dict[str, str]
     context: dict[str, Path]
     install: str = ""
+    bounds: Bounds = _NO_BOUNDS
+    in_format_1: "HarnessSetup | None" = None  # where its recipe has changed since, for a study that is resumed
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,9 @@ class Endpoint:
     key_env: str
     ca: Path | None
     exclusive: bool
+
+
+Bounded = TypeVar("Bounded", Task, HarnessSetup)
 
 
 @dataclass(frozen=True)
@@ -55,6 +71,25 @@ class Study:
     retries: int
     notes: list[str]
     versions: dict[str, str | None]
+
+    def hiding(self, *recordings: Path) -> "Study":
+        def within(part: Bounded) -> Bounded:
+            bounds = dataclasses.replace(part.bounds, answers=(*part.bounds.answers, *recordings))
+            return dataclasses.replace(part, bounds=bounds)
+
+        tasks = {name: within(task) for name, task in self.tasks.items()}
+        return dataclasses.replace(self, tasks=tasks, agents={name: within(a) for name, a in self.agents.items()})
+
+    def in_format_1(self, planned: Protocol) -> "Study":
+        """As a plan of that format has it: graded by exit status, and with the recipes that it began with."""
+        begun = {harness.name: harness for harness in planned.harnesses}
+        agents = {
+            name: old if (old := agent.in_format_1) and begun.get(name) == without_secrets(old.harness) else agent
+            for name, agent in self.agents.items()
+        }
+        protocol = replace(self.protocol, harnesses=[without_secrets(agent.harness) for agent in agents.values()])
+        tasks = {name: dataclasses.replace(task, by_tests=False) for name, task in self.tasks.items()}
+        return dataclasses.replace(self, protocol=protocol, tasks=tasks, agents=agents)
 
 
 def digests(files: dict[str, Path]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Runs one command and then ends all that it started: python supervisor.py SECONDS COMMAND...
+"""Runs one command and then ends all that it started: python supervisor.py SECONDS KEPT_BYTES COMMAND...
 
 It is a process of its own so that this happens even when the study is killed, which closes its standard input.
 That socket also takes the report. It imports little, since every check starts one.
@@ -12,6 +12,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -42,7 +43,22 @@ def _end_all(child: "subprocess.Popen[bytes]") -> None:
                 os.waitpid(orphan, 0)
 
 
-def _watch(seconds: float, command: list[str]) -> dict[str, object]:
+def _keep_ends(source: int, log: int, kept: int) -> None:
+    """The first half of what is kept is written at once. The last half is held until the output ends."""
+    room, tail, skipped = kept // 2, bytearray(), 0
+    while piece := os.read(source, 1 << 16):
+        head, room = piece[:room], max(room - len(piece), 0)
+        tail += piece[len(head) :]
+        extra = max(len(tail) - kept // 2, 0)
+        del tail[:extra]
+        skipped += extra
+        with contextlib.suppress(OSError):
+            os.write(log, head)
+    with contextlib.suppress(OSError):
+        os.write(log, f"\n[{skipped:,} bytes left out]\n".encode() * bool(skipped) + tail)
+
+
+def _watch(seconds: float, kept: int, command: list[str]) -> dict[str, object]:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     woken, waker = os.pipe()
@@ -53,9 +69,23 @@ def _watch(seconds: float, command: list[str]) -> dict[str, object]:
         signal.signal(number, lambda *_: None)
     started = time.monotonic()
     try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT if os.path.sameopenfile(1, 2) else subprocess.PIPE,
+            close_fds=False,  # a sandbox's channel is passed on
+            start_new_session=True,
+        )
     except OSError as error:
         return {"error": f"cannot run {command[0]}: {error.strerror}"}
+    keepers = [
+        threading.Thread(target=_keep_ends, args=(pipe.fileno(), log, kept), daemon=True)
+        for log, pipe in ((1, child.stdout), (2, child.stderr))
+        if pipe
+    ]
+    for keeper in keepers:
+        keeper.start()
     while (status := child.poll()) is None and (left := started + seconds - time.monotonic()) > 0:
         ready = select.select([0, woken], [], [], left)[0]
         if 0 in ready:
@@ -64,6 +94,8 @@ def _watch(seconds: float, command: list[str]) -> dict[str, object]:
             os.read(woken, 4096)
     took = round(time.monotonic() - started, 3)
     _end_all(child)
+    for keeper in keepers:
+        keeper.join(_GRACE_SECONDS)
     return {"exit_code": status if status is None or status >= 0 else 128 - status, "seconds": took}
 
 
@@ -73,6 +105,6 @@ if __name__ == "__main__":
         os.waitpid(watcher, 0)
         os._exit(0)
     os.setsid()
-    report = _watch(float(sys.argv[1]), sys.argv[2:])
+    report = _watch(float(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
     with contextlib.suppress(OSError):
         os.write(0, json.dumps(report).encode())

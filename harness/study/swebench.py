@@ -21,6 +21,7 @@ from seamtap.recordings.jsonvalues import storable
 from seamtap.recordings.logfile import make_private_folder
 from seamtap.recordings.plan import Card, Plan, digest_of, study_grade
 from seamtap.recordings.reader import Run, is_run_folder, read_run
+from seamtap.recordings.terminal import warn
 
 PREDICTIONS = "predictions"
 
@@ -32,6 +33,7 @@ class Instance(msgspec.Struct):
     problem_statement: str
     patch: str | None = None
     difficulty: str | None = None
+    test_patch: str | None = None
 
 
 def read_instances(path: Path) -> list[Instance]:
@@ -88,7 +90,7 @@ def task_of(instance: Instance, common: Card, repos: Path) -> Task:
         reference_files=list(patched_files(instance.patch or "")),
         labels={"repo": instance.repo} | ({"difficulty": instance.difficulty} if instance.difficulty else {}),
     )
-    return Task(card, repo)
+    return Task(card, repo, reference=(instance.patch or "").encode(), test_patch=(instance.test_patch or "").encode())
 
 
 def export_predictions(plan: Plan, out: Path) -> Iterator[tuple[Path, dict[str, str]]]:
@@ -105,5 +107,5 @@ def export_predictions(plan: Plan, out: Path) -> Iterator[tuple[Path, dict[str, 
     for key, runs in batches.items():
         make_private_folder(out / PREDICTIONS)
         path = out / PREDICTIONS / f"{names.slug(*(value for _, value in key))}.jsonl"
-        replace_file(path, "".join(json.dumps(row) + "\n" for row in predictions(runs, [], print)).encode())
+        replace_file(path, "".join(json.dumps(row) + "\n" for row in predictions(runs, [], warn)).encode())
         yield path, dict(key)

@@ -11,13 +11,13 @@ from seamtap.analyze.summary import summarize
 from seamtap.harness.study.attempt import Order, attempt
 from seamtap.harness.study.grading import grade
 from seamtap.harness.study.processes import InfrastructureFailure, Interrupted, read_ends
-from seamtap.recordings import names
+from seamtap.recordings import ledger, names
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.errors import RunLocked
 from seamtap.recordings.logfile import make_private_folder
 from seamtap.recordings.plan import GRADER, NO_RESULT, study_grade
 from seamtap.recordings.reader import Run, evidence_files, read_run
-from seamtap.recordings.records import Grade, now
+from seamtap.recordings.records import Grade, Graded, now
 from seamtap.recordings.writer import RunWriter
 
 
@@ -64,10 +64,14 @@ def _grade(order: Order, run: Run) -> None:
     assert run.work
     diff, files, answer = unpack(run.work.diff), run.work.files or [], run.work.answer or ""
     resolved, grading = grade(order.task, order.study, diff, files, answer, order.out)
+    if run.work.left_out and grading.why and not files:
+        grading.why = "nothing that it changed could be carried by a patch"
     verdict = Grade(now(), GRADER, resolved, details=msgspec.to_builtins(grading))
     verdict.reference_files = order.task.card.reference_files
     with RunWriter(order.out, run.name) as writer:
-        writer.attest(verdict)
+        seal = writer.attest(verdict)
+    if order.terms.format > 1:
+        ledger.enter(order.out, Graded(now(), run.name, run.id or "", resolved, seal))
 
 
 def _outcome(run: Run) -> TrialReport:
@@ -75,6 +79,8 @@ def _outcome(run: Run) -> TrialReport:
     if summary.trial.did_nothing:
         said = read_ends(run.folder / "stderr.log", 2000).strip().rpartition("\n")[2][:300]
         problem = f"it exited with {summary.row['exit_code']} before any call or change{f': {said}' if said else ''}"
+    elif left_out := summary.row["left_out"]:
+        problem = f"it was graded without {left_out[0]}{' and others' * bool(left_out[1:])}"
     return TrialReport(run.name, True, run.resolved, problem, tuple(summary.row["violations"]))
 
 

@@ -1,15 +1,20 @@
 """Whether a card's checks can tell a fix from no fix."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, TypedDict
 
+from msgspec.structs import replace
+
+from seamtap.harness.study import expectations
 from seamtap.harness.study.git import GitFailed
-from seamtap.harness.study.grading import outcome, run_checks
+from seamtap.harness.study.grading import SetupFailed, outcome, run_checks
 from seamtap.harness.study.processes import InfrastructureFailure
 from seamtap.harness.study.study import Task
 from seamtap.recordings.columns import Basis, Column, Unit
 from seamtap.recordings.globs import matches_any
-from seamtap.recordings.plan import Check, TaskType
+from seamtap.recordings.plan import Check, ExpectedTests, TaskType
 
 PassOrFail = Literal["pass", "fail"]
 
@@ -36,49 +41,102 @@ class ValidationRow(TypedDict):
         list[str], Column(Unit.TEXT, Basis.GRADES, "Regression tests that fail at the frozen commit.")
     ]
     problems: Annotated[list[str], Column(Unit.TEXT, Basis.GRADES, "What is wrong with the card.")]
+    expected_tests: Annotated[int, Column(Unit.COUNT, Basis.GRADES, "The tests that a patch must run and pass.")]
+    without_tests: Annotated[
+        list[str],
+        Column(Unit.TEXT, Basis.GRADES, "The checks that report no tests, so that only their exit status counts."),
+    ]
+    outputs: Annotated[
+        dict[str, str],
+        Column(Unit.TEXT, Basis.GRADES, "For each problem with a check or setup step, what that printed."),
+    ]
 
 
 def _summary(checks: list[Check], kind: str) -> PassOrFail | None:
-    passed = [check.exit_code == 0 for check in checks if check.kind == kind]
+    passed = [check.has_passed for check in checks if check.kind == kind]
     return None if not passed else "pass" if all(passed) else "fail"
 
 
-def validate(task: Task, study: Path, out: Path | None = None) -> ValidationRow:
-    card = task.card
-    frozen: list[Check] = []
-    patched: list[Check] = []
-    problems = []
-    try:
+@dataclass
+class Baseline:
+    """What a card's checks do before any agent has run."""
+
+    task: Task
+    frozen: list[Check] = field(default_factory=list)
+    patched: list[Check] = field(default_factory=list)
+    expected: ExpectedTests = field(default_factory=list)
+    failures: list[tuple[str, Check | None]] = field(default_factory=list)  # of what could not be run at all
+
+
+def baseline(task: Task, study: Path, out: Path | None, *, validating: bool = True) -> Baseline:
+    """Unless `validating`, it runs only what grading needs, which is the reference patch."""
+    card, found = task.card, Baseline(task)
+    is_diagnosis = card.type == "diagnosis"
+    has_reference = bool(card.must_pass and task.reference) and not is_diagnosis
+
+    def passes() -> tuple[list[Check], ExpectedTests]:
+        if has_reference:
+            checks, restored = run_checks(task, study, task.reference or b"", out=out)
+            return checks, expectations.with_reference(card, checks, restored)
         # A diagnosis must not pass on an answer that only repeats the question.
-        echo = card.prompt if card.type == "diagnosis" else ""
-        frozen = run_checks(task, study, b"", answer=echo, out=out)[0] if card.must_pass else []
-        if frozen and task.reference and card.type != "diagnosis":
-            try:
-                patched = run_checks(task, study, task.reference, out=out)[0]
-            except GitFailed as error:
-                problems.append(f"the reference patch does not apply: {' '.join(str(error).split())}")
+        checks = run_checks(task, study, b"", answer=card.prompt * is_diagnosis, out=out)[0]
+        return checks, [] if is_diagnosis else expectations.without_reference(card, checks)
+
+    try:
+        if has_reference and validating:
+            found.frozen = run_checks(task, study, b"", out=out)[0]
+        if (validating and card.must_pass) or (has_reference and task.by_tests):
+            checks, expected = passes()
+            if task.by_tests and any(expected):
+                again, expected_again = passes()
+                checks = [one if not one.has_passed else other for one, other in zip(checks, again, strict=True)]
+                expected = expectations.in_both(expected, expected_again)
+            found.frozen, found.patched = (found.frozen, checks) if has_reference else (checks, [])
+            found.expected = expected if task.by_tests and any(each is not None for each in expected) else []
     except InfrastructureFailure as error:
-        problems.append(str(error))
-    if _summary(frozen, "must_pass") == "pass" and card.type != "refactor":
+        is_of_patch = isinstance(error, GitFailed) and bool(found.frozen)
+        said = f"the reference patch does not apply: {' '.join(str(error).split())}" if is_of_patch else str(error)
+        found.failures.append((said, error.check if isinstance(error, SetupFailed) else None))
+    return found
+
+
+def _problems(found: Baseline) -> Iterator[tuple[str, Check | None]]:
+    card = found.task.card
+    yield from found.failures
+    if _summary(found.frozen, "must_pass") == "pass" and card.type != "refactor":
         when = "on an answer that repeats the prompt" if card.type == "diagnosis" else "at the frozen commit"
-        problems.append(f"the must-pass checks already pass {when}")
-    for check in frozen:
-        if check.kind == "regression" and check.exit_code != 0:
-            problems.append(f"at the frozen commit, the regression check {outcome(check)}")
-        elif check.exit_code in (126, 127) and _summary(patched, "must_pass") != "pass":
-            problems.append(f"a must-pass check could not be run: {outcome(check)}")
-    problems += [f"with the reference patch, {outcome(check)}" for check in patched if check.exit_code != 0]
+        yield f"the must-pass checks already pass {when}", found.frozen[0]
+    for check in found.frozen:
+        if check.kind == "regression" and not check.has_passed:
+            yield f"at the frozen commit, the regression check {outcome(check)}", check
+        elif check.exit_code in (126, 127) and _summary(found.patched, "must_pass") != "pass":
+            yield f"a must-pass check could not be run: {outcome(check)}", check
+    yield from ((f"with the reference patch, {outcome(each)}", each) for each in found.patched if not each.has_passed)
     for path in card.reference_files:
         if matches_any(path, card.forbidden) or (card.scope is not None and not matches_any(path, card.scope)):
-            problems.append(f"the reference patch changes {path}, which the card does not allow")
+            yield f"the reference patch changes {path}, which the card does not allow", None
+
+
+def validation_row(found: Baseline) -> ValidationRow:
+    card, problems = found.task.card, dict(_problems(found))
+    graded = [replace(check, expected=tests) for check, tests in zip(found.frozen, found.expected, strict=False)]
     return {
         "task": card.id,
         "type": card.type,
-        "must_pass_frozen": _summary(frozen, "must_pass"),
-        "must_pass_reference": _summary(patched, "must_pass"),
-        "regression_frozen": _summary(frozen, "regression"),
-        "regression_reference": _summary(patched, "regression"),
+        "must_pass_frozen": _summary(found.frozen, "must_pass"),
+        "must_pass_reference": _summary(found.patched, "must_pass"),
+        "regression_frozen": _summary(found.frozen, "regression"),
+        "regression_reference": _summary(found.patched, "regression"),
         "valid": False if problems else True if card.must_pass else None,
-        "already_failing": [name for check in frozen if check.kind == "regression" for name in check.failing],
-        "problems": problems,
+        "already_failing": [
+            name for check in graded or found.frozen if check.kind == "regression" for name in check.failing
+        ],
+        "problems": list(problems),
+        "expected_tests": sum(len(tests or ()) for tests in found.expected),
+        "without_tests": [check.command for check in found.patched or found.frozen if not check.tests],
+        "outputs": {problem: check.output for problem, check in problems.items() if check},
     }
+
+
+def validate(task: Task, study: Path, out: Path | None = None) -> ValidationRow:
+    return validation_row(baseline(task, study, out))

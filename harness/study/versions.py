@@ -4,10 +4,12 @@ import hashlib
 import re
 import shlex
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from seamtap.harness.study.placeholders import fill
-from seamtap.harness.study.processes import InfrastructureFailure, clean_environment, read_ends, run_limited
+from seamtap.harness.study.processes import Finished, InfrastructureFailure, clean_environment, read_ends, run_limited
+from seamtap.harness.study.sandbox import Sandbox
 from seamtap.harness.study.study import HarnessSetup, secrets_of
 from seamtap.harness.study.workspace import workspace
 from seamtap.recordings.redact import safe_text
@@ -30,13 +32,18 @@ def installed_version(agent: HarnessSetup, study: Path) -> str | None:
         program = (wrap or command)[0]
         advice = f". Install it ({agent.install}), or give its path as `program`" if agent.install else ""
         advice = ". It must be installed where `wrap` does not hide it" if wrap else advice
+        advice += ". If it needs a folder that the sandbox hides, name that in `expose`" * harness.sandbox
         is_in_tree = program.startswith(space.places["trial"])
         if not (found := shutil.which(program, path=environment["PATH"])) and not is_in_tree:
             raise InfrastructureFailure(f"{program} is not installed, or is not executable{'' if wrap else advice}")
         if not asked:
             return _fingerprint([*([found] if found and not wrap else []), *command[1:]])
         out, err = space.private / "stdout", space.private / "stderr"
-        finished = run_limited([*wrap, *asked], space.trial / "repo", environment, _SECONDS, out, err)
+        start: Callable[..., Finished] = run_limited
+        if harness.sandbox:
+            mounts = space.mounts(agent.bounds, [*wrap, *command, *asked], environment)
+            start = Sandbox(mounts, harness.policy.network).run_limited
+        finished = start([*wrap, *asked], space.trial / "repo", environment, _SECONDS, out, err)
         said = [safe_text(read_ends(log, 4000), secrets_of(harness)).strip() for log in (out, err)]
     if finished.exit_code != 0:
         last = (said[1] or said[0]).rpartition("\n")[2]

@@ -1,15 +1,15 @@
-"""The temporary folders of one trial, or of one grading."""
+"""The temporary folders of one trial, or of one grading, and how a command is run in them."""
 
 import contextlib
-import hashlib
-import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from seamtap.harness.study import environments
+from seamtap.harness.study.bounds import Bounds, mounts, needs
+from seamtap.harness.study.scratch import prefix, scratch_folder
 from seamtap.harness.study.study import Task
 from seamtap.harness.study.tree import Tree
 
@@ -19,18 +19,37 @@ class Workspace:
     trial: Path  # all that the agent needs, and so what a sandbox lets it write
     private: Path
     places: dict[str, str]  # for placeholders
+    shared: Path | None = None  # with the study's other trials
+    _python: list[Path] = field(default_factory=list)  # what its own environment needs, if it has one
+
+    @property
+    def scratch(self) -> Path:
+        return self.shared or self.private
+
+    @property
+    def packages(self) -> Path:
+        (self.scratch / "packages").mkdir(exist_ok=True)
+        return self.scratch / "packages"
 
     def plant(self, task: Task, ignore: list[str]) -> Tree:
-        return Tree(self.trial / "repo", self.private / "git", task.repo, task.card.commit, ignore)
+        if task.card.venv:
+            self._python = environments.make_environment(self.trial / "venv", task.card.venv, self.packages)
+        return Tree(self.trial / "repo", self.private / "git", task.repo, task.card.commit, ignore, self.scratch)
 
+    def activated(self, environment: Mapping[str, str]) -> dict[str, str]:
+        return environments.activated(environment, self.trial / "venv") if self._python else dict(environment)
 
-def _prefix(out: Path | None) -> str:
-    return f"seamtap-{hashlib.sha256(os.fsencode(out or '')).hexdigest()[:8]}-"
+    def mounts(
+        self, bounds: Bounds, words: Sequence[str], environment: Mapping[str, str], writable: Sequence[Path] = ()
+    ) -> list[str]:
+        """For a sandbox in which these words can be run."""
+        needed = [path for path in needs(bounds, words, environment) if not path.is_relative_to(self.trial.parent)]
+        return mounts(bounds, [*needed, *self._python], [self.trial, *writable])
 
 
 @contextlib.contextmanager
 def workspace(study: Path, task: Task | None = None, out: Path | None = None) -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(prefix=_prefix(out), ignore_cleanup_errors=True) as name:
+    with tempfile.TemporaryDirectory(prefix=prefix(out), ignore_cleanup_errors=True) as name:
         root = Path(name).resolve()
         trial, private, nothing = root / "trial", root / "private", root / "nothing"
         for folder in (trial, private, nothing):
@@ -46,11 +65,4 @@ def workspace(study: Path, task: Task | None = None, out: Path | None = None) ->
             "out": out or nothing,
             "python": sys.executable,
         }
-        yield Workspace(trial, private, {key: str(value) for key, value in places.items()})
-
-
-def remove_abandoned(out: Path) -> None:
-    """What a killed study left. The caller holds the set's lock, so none of it is in use."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_prefix(out)}*"):
-        if folder.lstat().st_uid == os.getuid():
-            shutil.rmtree(folder, ignore_errors=True)
+        yield Workspace(trial, private, {key: str(value) for key, value in places.items()}, out and scratch_folder(out))

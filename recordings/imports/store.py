@@ -187,11 +187,33 @@ def _by_task(existing: list[Run], labels: dict[str, str]) -> dict[str | None, li
     return found
 
 
+def _about_these_runs(
+    verdicts: list[Attestation], candidates: dict[str | None, list[Run]], is_study: bool, result: Imported
+) -> list[Attestation]:
+    """A task that was never submitted is unresolved in the grader's own rate. That says nothing of a recorded run."""
+    submitted_here = {each.task or "" for each in verdicts if not swebench.was_never_submitted(each)}
+    if is_study and (strangers := sorted(task for task in submitted_here if not candidates[task])):
+        raise SeamtapError(f"this study has no run of {strangers[0]} with those labels, so nothing was imported")
+    is_recorded = is_study or any(run.evidence == "observed" for runs in candidates.values() for run in runs)
+
+    def stands(verdict: Attestation) -> bool:
+        is_decided = verdict.task in submitted_here or any(run.resolved is not None for run in candidates[verdict.task])
+        return not swebench.was_never_submitted(verdict) or not (is_recorded or is_decided)
+
+    kept = list(filter(stands, verdicts))
+    if unresolved := sum(map(swebench.was_never_submitted, kept)):
+        result.warnings.append(f"{unresolved} instances were never submitted; they are imported as unresolved")
+    if len(kept) < len(verdicts):
+        result.warnings.append(f"{len(verdicts) - len(kept)} instances were not submitted this time, and were passed over")
+    return kept
+
+
 def _add_verdicts(
     root: Path, verdicts: list[Attestation], labels: dict[str, str], existing: list[Run], result: Imported
 ) -> None:
     """A verdict attaches to the one run with its task and `labels`, or else becomes a run that has only an outcome."""
     candidates, by_task = _by_task(existing, labels), defaultdict(list)
+    verdicts = _about_these_runs(verdicts, candidates, (root / names.PLAN).exists(), result)
     for verdict in sorted(verdicts, key=lambda each: each.grade.grader, reverse=True):  # an instance's own report last
         by_task[verdict.task or ""].append(verdict)
     for task, given in by_task.items():

@@ -26,6 +26,11 @@ _LISTS = {
 }
 
 
+def was_never_submitted(verdict: Attestation) -> bool:
+    """The grader lists the whole rest of its dataset in this way."""
+    return verdict.grade.details.get("status") == "incomplete"
+
+
 def read(sources: Sources) -> Iterator[Attestation]:
     for path in sources.files(".json"):
         document = as_object(read_json(path))
@@ -60,8 +65,6 @@ def _run_report(path: Path, report: Json, sources: Sources) -> Iterator[Attestat
             )
     if as_count(report.get("total_instances")) not in (None, len(statuses)):
         sources.warn(f"{path} states {report['total_instances']} instances in all, but lists {len(statuses)}")
-    if incomplete := list(statuses.values()).count("incomplete"):
-        sources.warn(f"{path}: {incomplete} instances were never submitted; they are imported as unresolved")
     for task, status in statuses.items():
         yield Attestation(Grade(now(), "swebench-run", _LISTS[status], details={"status": status}), str(path), task)
 
