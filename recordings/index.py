@@ -73,6 +73,8 @@ def _refresh(root: Path, runs: Iterable[str] | None) -> list[str]:
     path = root / names.INDEX
     if not path.exists():
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600))
+    if runs is not None or not path.stat().st_size:
+        load_sqlite_utils()  # it will be needed, and takes longer to load than other writers wait for the lock
     with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as connection:
         connection.execute("PRAGMA page_size = 1024")  # rows are short, and a set of one run stays small
         connection.execute("PRAGMA synchronous = OFF")  # it can always be rebuilt

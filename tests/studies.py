@@ -1,13 +1,14 @@
 """A small repository with a past fix, and study files about it."""
 
-import pytest
-from seamtap.harness.standin import tool_call
-from seamtap.harness.study.sandbox import why_not_here
 import json
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from seamtap.harness.standin import tool_call
+from seamtap.harness.study.sandbox import why_not_here
 from tests.support import rows, seamtap
 
 PYTHON = f"{sys.executable} -S"

@@ -117,7 +117,7 @@ def test_duckdb_reads_the_plain_fields(out):
     make_run(out, "a", [(10, 2), (30, 4)])
     make_run(out, "b", [(5, 1)])
     query = "SELECT sum(prompt_tokens), any_value(reply[1].text) FROM read_json(?, union_by_name = true)"
-    assert duckdb.execute(query, [f"{out}/*/wire.jsonl"]).fetchone() == (45, "hello")
+    assert duckdb.execute(query, [f"{out}/*/wire.jsonl"]).fetchall() == [(45, "hello")]
 
 
 def test_the_reader_in_the_format_document_agrees_with_ours(out):

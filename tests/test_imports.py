@@ -261,11 +261,8 @@ def test_a_swebench_grade_attaches_by_task_and_labels_or_becomes_a_run(load, out
     assert "say which with --label" in load("swebench", {"run.json": report}, status=1)
     assert len(RecordingSet(out)) == 2
     said = load("swebench", {"run.json": report, "logs/t2/report.json": {"resolved": False}}, "--label", "model=x")
-    assert ("states 2 resolved instances, but lists 1" in said, "never submitted" in said) == (True, True)
-    assert columns(out, "resolved", "calls", "prompt_tokens") == [(False, None, None)] * 2 + [
-        (True, 1, 10),
-        (None, 1, 10),
-    ]
+    assert ("states 2 resolved instances, but lists 1" in said, "were passed over" in said) == (True, True)
+    assert columns(out, "resolved", "calls", "prompt_tokens") == [(False, None, None), (True, 1, 10), (None, 1, 10)]
     load("swebench", {"report.json": {"t1": {"resolved": False}}}, "--label", "model=y")
     assert columns(out, "resolved")[-2:] == [(True,), (False,)]
     assert "under other labels (model=x)" in load(

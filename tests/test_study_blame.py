@@ -1,8 +1,8 @@
 """A server's fault is no verdict, an agent's is, and what a patch cannot carry is said."""
 
 import json
-import os
 import subprocess
+import sys
 
 import pytest
 
@@ -37,7 +37,10 @@ SERVERS_FAULTS = {
     "aborts a stream": (lambda served: served.stream([delta("I will"), delta("", "abort"), DONE]), "it aborted"),
     "fails in a stream": (lambda served: served.stream([event({"error": {"message": "engine died"}})]), "engine died"),
 }
-FAILED = {"type": "response.failed", "response": {"error": {"code": "context_length_exceeded", "message": "Shorten it."}}}
+FAILED = {
+    "type": "response.failed",
+    "response": {"error": {"code": "context_length_exceeded", "message": "Shorten it."}},
+}
 AGENTS_RESULTS = {
     "overflows": (lambda served: served.send({"error": TOO_LONG}, 400), "context_overflow"),
     "overflows with a 500": (lambda served: served.send({"error": TOO_LONG}, 500), "context_overflow"),
@@ -65,7 +68,9 @@ def test_an_overflow_or_a_slow_reply_is_the_agents_result(lab, name):
     lab.upstream.answer, ended = AGENTS_RESULTS[name]
     if "responses" in name:
         script = lab.file.with_name("call.py")
-        script.write_text(script.read_text().replace("/chat/completions", "/responses").replace('"messages"', '"input"'))
+        script.write_text(
+            script.read_text().replace("/chat/completions", "/responses").replace('"messages"', '"input"')
+        )
     row = lab.study({"a": lab.call}, budget={"seconds": 2}).results()["a"]
     assert (row["resolved"], row["ended"], row["attempt"]) == (False, ended, 1)
 
@@ -84,16 +89,21 @@ def test_an_agent_that_was_served_cannot_stage_a_fault_to_get_a_retry(lab, trick
 
 
 def peak_megabytes(lab):
-    with subprocess.Popen([*SEAMTAP, "run", lab.file, "--out", lab.out, "--no-validate"], stderr=subprocess.PIPE) as run:
-        said = run.stderr.read().decode()
-        return os.wait4(run.pid, 0)[2].ru_maxrss >> 10, said
+    """Through a small process, since a child's peak starts at the size of its parent."""
+    measure = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+    command = [sys.executable, "-c", measure, *SEAMTAP, "run", lab.file, "--out", lab.out, "--no-validate"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return int(done.stdout) >> 10, done.stderr
 
 
 def test_a_huge_file_is_left_out_with_a_warning_and_is_never_held_in_memory(lab):
     huge = "head -c 200000000 /dev/zero > core"
     megabytes, said = peak_megabytes(lab.study({"a": f"{FIX}; {huge}", "b": huge}, [lab.task(scope="calc.py")]))
     assert megabytes < 200 and said.count("it was graded without core (a patch may add 32 MB in all") == 2
-    assert [(row["resolved"], row["out_of_scope"]) for row in rows("runs", lab.out)] == [(True, ["core"]), (False, ["core"])]
+    assert [(row["resolved"], row["out_of_scope"]) for row in rows("runs", lab.out)] == [
+        (True, ["core"]),
+        (False, ["core"]),
+    ]
     assert "empty" not in seamtap("show", lab.out / "add.b.m.1").stdout
 
 
@@ -101,7 +111,9 @@ def test_a_small_edit_to_a_large_file_is_carried_and_a_diff_past_the_limit_is_no
     monkeypatch.setattr(tree, "MAX_GROWTH", 1 << 20)
     monkeypatch.setattr(tree, "MAX_DIFF", 1 << 20)
     lab.frozen = commit(lab.repo, "Data", {"data": "row\n" * (1 << 19)})
-    found = lab.study({"edits": "echo last >> data", "drops": "rm data"}, [lab.task(must_pass="grep -q last data")]).results()
+    found = lab.study(
+        {"edits": "echo last >> data", "drops": "rm data"}, [lab.task(must_pass="grep -q last data")]
+    ).results()
     assert (found["edits"]["resolved"], found["edits"]["left_out"], found["drops"]["resolved"]) == (True, [], False)
     assert "over the limit of 1 MB" in found["drops"]["left_out"][0]
     assert "empty" not in lab.scorecard()["trials"][0]["note"]

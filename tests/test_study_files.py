@@ -6,7 +6,7 @@ import pytest
 
 from seamtap.harness.study.loading import load_study, recipe_names
 from seamtap.recordings.plan import digest_of
-from tests.studies import FIX, PYTHON
+from tests.studies import FIX, commit, git
 from tests.support import ROOT, rows, seamtap
 
 
@@ -79,10 +79,10 @@ def test_validation_finds_cards_that_cannot_tell_a_fix_from_none(lab):
         "narrow": "changes calc.py",
         "echo": "repeats the prompt",
     }
-    problems = dict(line.split(": ", 1) for line in said.splitlines() if not line.startswith("note"))
+    problems = dict(line.split(": ", 1) for line in said.splitlines() if not line.startswith(("note", " ")))
     assert problems.keys() == expected.keys() and all(expected[task] in problems[task] for task in expected)
     seamtap("run", lab.study({"a": FIX}, tasks[2:3]).file, "--out", lab.out)
-    assert "The card passes failed validation" in lab.scorecard()["caveats"][-1]
+    assert any("The card passes failed validation" in each for each in lab.scorecard()["caveats"])
 
 
 def test_init_drafts_a_valid_card_from_a_past_fix(lab):
@@ -90,12 +90,33 @@ def test_init_drafts_a_valid_card_from_a_past_fix(lab):
     seamtap("init", file, "--repo", lab.repo, "--from-commit", "HEAD")
     (card,) = tomllib.loads(file.read_text())["tasks"]
     assert (card["commit"], card["prompt"], card["scope"]) == (lab.frozen, "Fix the sum", ["calc.py", "test_add.py"])
-    file.write_text(file.read_text().replace("python3 -m pytest -q --junitxml=junit.xml", PYTHON))
+    assert (card["venv"], card["setup"]) == (True, ["uv pip install pytest"])
+    file.write_text(file.read_text().replace("python3 -m pytest -q", "python3").replace("uv pip install", "echo"))
     (row,) = rows("validate", file)
     assert (row["must_pass_frozen"], row["must_pass_reference"], row["valid"]) == ("fail", "pass", True)
     assert list(load_study(file).agents) == ["reference"]
     assert "already drafted" in seamtap("init", file, "--repo", lab.repo, "--from-commit", "v1", status=1).stderr
     assert "already exists" in seamtap("init", file, status=1).stderr
+
+
+def test_init_drafts_a_card_for_each_fix_in_a_range_that_has_tests(lab):
+    commit(lab.repo, "Reword", {"README": "A calculator\n"})
+    commit(lab.repo, "Test more", {"test_more.py": ""})
+    git(lab.repo, "checkout", "-b", "halves")
+    commit(lab.repo, "Halve", {"half.py": "def half(a): return a / 2\n"})
+    commit(lab.repo, "Test halves", {"test_half.py": "import half\n"})
+    git(lab.repo, "checkout", "-")
+    git(lab.repo, "merge", "--no-ff", "-m", "Add halves", "halves")
+    init = ["init", file := lab.folder / "new/study.toml", "--repo", lab.repo, "--from-commit"]
+    said = seamtap(*init, f"{lab.frozen}..").stderr
+    cards = tomllib.loads(file.read_text())["tasks"]
+    assert [(card["prompt"], card["must_pass"]) for card in cards] == [
+        ("Fix the sum", ["python3 -m pytest -q test_add.py"]),
+        ("Add halves", ["python3 -m pytest -q test_half.py"]),
+    ]
+    assert "1 commit: it has no tests" in said and "1 commit: it changes nothing but tests" in said
+    assert "no card was drafted" in seamtap(*init, "v0..HEAD", status=1).stderr
+    assert tomllib.loads(file.read_text())["tasks"] == cards
 
 
 def test_a_blank_study_says_what_is_left_to_fill_in(lab, monkeypatch):

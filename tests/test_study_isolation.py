@@ -1,9 +1,11 @@
 """Trials cannot reach each other, the answers, or the rest of the machine."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -33,7 +35,8 @@ def shared(tmp_path, monkeypatch):
 
 @sandboxes
 def test_each_trial_and_grading_has_its_own_python_environment(lab, shared, sandbox):
-    agents = PAIR | {"spoils": f"{INSTALL}; pip --version; uv --version; echo 'import os; os._exit(0)' > $(ls -d $VIRTUAL_ENV/lib/*/site-packages)/z.pth; echo > x"}
+    spoil = "echo 'import os; os._exit(0)' > $(ls -d $VIRTUAL_ENV/lib/*/site-packages)/z.pth"
+    agents = PAIR | {"spoils": f"{INSTALL}; pip --version; uv --version; {spoil}; echo > x"}
     lab.study(agents, [lab.task(venv=True, setup=INSTALL, must_pass=IMPORTS_IT)], sandbox=sandbox)
     assert "one at a time" not in lab.run("--jobs", 3).stderr
     assert verdicts(lab) == [("honest", True), ("idle", False), ("spoils", False)]
@@ -42,7 +45,9 @@ def test_each_trial_and_grading_has_its_own_python_environment(lab, shared, sand
 
 @pytest.mark.parametrize("where", ["setup", "check"])
 def test_a_shared_environment_that_is_written_to_spoils_no_verdict(lab, shared, where):
-    card = {"setup": INSTALL, "must_pass": IMPORTS_IT} if where == "setup" else {"must_pass": f"{INSTALL}; {IMPORTS_IT}"}
+    card = (
+        {"setup": INSTALL, "must_pass": IMPORTS_IT} if where == "setup" else {"must_pass": f"{INSTALL}; {IMPORTS_IT}"}
+    )
     said = lab.study(PAIR, [lab.task(**card)], repetitions=2).run("--jobs", 4).stderr
     assert verdicts(lab) == [("honest", True)] * 2 + [("idle", False)] * 2
     assert (f"writes to {shared}, which all trials share" in said) == (where == "setup")
@@ -77,7 +82,9 @@ def test_what_an_agent_needs_to_start_is_shown_in_a_hidden_home(lab, monkeypatch
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", home / ".local/share/tool"], check=True)
     packages = next(home.glob(".local/share/tool/lib/*/site-packages"))
     script = f"#!{home}/.local/share/tool/bin/python\nimport os, helper\nprint(os.listdir('{home}/.local/share'))\n"
-    write(home, {".local/share/tool/bin/tool": script, ".local/share/keys/a": "", ".local/lib/x": "", ".local/bin/y": ""})
+    write(
+        home, {".local/share/tool/bin/tool": script, ".local/share/keys/a": "", ".local/lib/x": "", ".local/bin/y": ""}
+    )
     write(packages, {"helper.py": ""})
     (home / ".local/share/tool/bin/tool").chmod(0o755)
     (home / ".local/bin/tool").symlink_to("../share/tool/bin/tool")
@@ -90,7 +97,9 @@ def test_what_an_agent_needs_to_start_is_shown_in_a_hidden_home(lab, monkeypatch
 @needs_sandbox
 def test_without_a_network_only_the_trials_proxy_is_in_reach(lab):
     with socket.create_server(("127.0.0.1", 0)) as other:
-        reach = f"{PYTHON} -c 'import socket; socket.create_connection({other.getsockname()})'".replace("('127.0.0.1'", '("127.0.0.1"')
+        reach = f"{PYTHON} -c 'import socket; socket.create_connection({other.getsockname()})'".replace(
+            "('127.0.0.1'", '("127.0.0.1"'
+        )
         agent = ["sh", "-c", f"{lab.call}; {lab.call}; {reach} && echo reached; {FIX}"]
         agents = {"cut": {"command": agent, "network": "none"}, "free": {"command": agent}}
         found = lab.study(agents, [lab.task(setup=reach, regression=f"! {reach}")], sandbox=True).results()
@@ -123,11 +132,11 @@ def test_a_machine_that_cannot_sandbox_refuses_and_init_leaves_it_off(lab, monke
 
 
 def test_a_commit_is_fetched_once_and_no_trial_can_change_it_for_the_next(lab, monkeypatch):
-    write(lab.folder, {"tools/git": f'#!/bin/sh\necho "$@" >> {lab.folder}/asked\nexec {subprocess.getoutput("command -v git")} "$@"'})
+    write(lab.folder, {"tools/git": f'#!/bin/sh\necho "$@" >> {lab.folder}/asked\nexec {shutil.which("git")} "$@"'})
     (lab.folder / "tools/git").chmod(0o755)
     later = commit(lab.repo, "Later", {"README": "later"})
     monkeypatch.setenv("PATH", f"{lab.folder}/tools:{os.environ['PATH']}")
-    agent = "git log --all --format=%s; git fsck; chmod u+w .git/objects/pack/*; truncate -s 0 .git/objects/pack/*"
+    agent = "git log --all --topo-order --format=%s; git fsck; (cd .git/objects/pack; chmod u+w *; truncate -s 0 *)"
     tasks = [lab.task(), lab.task(id="late", commit=later), lab.task(id="early", commit="v0")]
     lab.study({"a": f"{agent}; {FIX}"}, tasks, repetitions=2).run("--jobs", 2)
     assert (lab.folder / "asked").read_text().count(" fetch ") == 3
@@ -142,3 +151,17 @@ def test_a_makefile_that_sets_pythonpath_still_reports_its_tests_in_an_own_envir
     task = lab.tested_task("sh run.sh", venv=True)
     write(lab.file.parent, {"cases/run.sh": "PYTHONPATH=. " + UNITTEST.replace(sys.executable, "python")})
     assert lab.study({"a": FIX}, [task]).results()["a"]["verdict_rests_on"] == "expected_tests"
+
+
+@sandboxes
+@pytest.mark.parametrize("installer", ["uv pip", "pip"])
+def test_a_setup_installs_packages_into_its_own_environment(lab, installer, sandbox):
+    with zipfile.ZipFile(wheel := lab.file.with_name("five-1-py3-none-any.whl"), "w") as archive:
+        archive.writestr("five.py", "FIVE = 5")
+        archive.writestr("five-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: five\nVersion: 1\n")
+        archive.writestr("five-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr("five-1.dist-info/RECORD", "")
+    check = "python -c 'import calc, five; assert calc.add(2, 3) == five.FIVE'"
+    task = lab.task(venv=True, setup=f"{installer} install --no-index {wheel}", must_pass=check)
+    lab.study({"honest": FIX}, [task], sandbox=sandbox, expose=wheel.name).run()
+    assert verdicts(lab) == [("honest", True)]

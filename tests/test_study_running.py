@@ -34,7 +34,7 @@ def test_a_changed_protocol_cannot_continue_but_notes_and_addresses_may_change(l
     lab.study({"a": FIX}, model={"upstream": lab.upstream.url + "/v1"}, notes="The GPU was shared.").run()
     assert lab.scorecard()["caveats"][0] == "The GPU was shared."
     assert "add has another prompt" in lab.study({"a": FIX}, [lab.task(prompt="Do it")]).run(status=1).stderr
-    assert "b was added" in lab.study({"a": FIX, "b": FIX}).run(status=1).stderr
+    assert "a was removed" in lab.study({"b": FIX}).run(status=1).stderr
     write(lab.file.parent, {"hidden/test_add.py": "pass"})
     assert "add has another hidden_tests" in lab.study({"a": FIX}).run(status=1).stderr
     assert sorted(path.read_bytes() for path in lab.out.glob("*/*")) == before

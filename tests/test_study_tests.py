@@ -70,10 +70,15 @@ def test_runs_failing_tests_of_its_own(tmp_path):
 @pytest.mark.parametrize("form", ["{}", "PYTHONPATH=. {}", "{} --junitxml=out.xml", "{} -n 2", "{} | cat"])
 def test_honest_work_passes_however_the_tests_are_named_and_run(lab, form):
     task = lab.tested_task(form.format(f"{sys.executable} -m pytest -q test_add.py"))
-    write(lab.file.parent, {"cases/test_add.py": ODD_TESTS})
+    varying = "os.environ['HOME'].split('/')[-3]" if "-n 2" in form else "random.random()"  # workers must agree
+    write(lab.file.parent, {"cases/test_add.py": ODD_TESTS.replace("random.random()", varying)})
     assert lab.study({"a": FIX}, [task]).results()["a"]["resolved"] is True
     assert read_plan(lab.out).expected["add"] == [
-        ["test_add::test_named[a::b[c]]", "test_add::test_named[{trial}/repo]", "test_add::test_runs_failing_tests_of_its_own"]
+        [
+            "test_add::test_named[a::b[c]]",
+            "test_add::test_named[{trial}/repo]",
+            "test_add::test_runs_failing_tests_of_its_own",
+        ]
     ]
 
 
@@ -132,6 +137,9 @@ def test_a_verdict_that_rests_on_an_exit_status_says_so_everywhere(lab):
 
 
 def test_validation_shows_what_a_check_printed_when_it_went_wrong(lab):
-    tasks = [lab.tested_task("echo first; echo second; false"), lab.task(id="b", setup="echo a; echo no compiler; false")]
+    tasks = [
+        lab.tested_task("echo first; echo second; false"),
+        lab.task(id="b", setup="echo a; echo no compiler; false"),
+    ]
     said = seamtap("validate", lab.study({}, tasks).file, status=1).stderr
     assert "exited with 1: second\n    | first\n    | second\n" in said and "\n    | a\n    | no compiler\n" in said

@@ -5,7 +5,7 @@ from typing import get_args
 
 import pytest
 
-from seamtap.analyze.audit import check
+from seamtap.analyze.audit import as_json, check
 from seamtap.analyze.audit.metrics import METRICS
 from seamtap.analyze.behaviour.stalls import StallKind
 from seamtap.analyze.behaviour.version import RULES_VERSION
@@ -40,24 +40,28 @@ def kinds(report):
     return {each["kind"] for each in report["findings"]}
 
 
+def unverified(report):
+    """Apart from what no release could check: an experimenter's own columns, and what plan format 1 cannot show."""
+    return [each for each in report["unchecked"] if "own columns" not in each and "plan has format 1" not in each]
+
+
 def not_plainly_ok(reports):
-    """Apart from the one set that has an experimenter's own columns."""
-    assert len(reports["published-2-cells"]["unchecked"]) == 1 and reports["published-2-cells"]["ok"]
-    return {name for name, report in reports.items() if report["verdict"] != "ok"} - {"published-2-cells"}
+    return {name for name, report in reports.items() if report["findings"] or unverified(report)}
 
 
 def test_every_golden_set_passes_with_its_document(golden):
     for name, folder in golden.items():
-        is_current = claims_of(folder).get("rules", 1) == RULES_VERSION
-        strict = is_current and not claims_of(folder).get("own")
-        result = check(folder, strict=strict, docs=list(DATA.glob(f"{name}.md")) * is_current)
-        assert (name, result.findings) == (name, []) and result.figures > 50
+        result = as_json(check(folder, docs=list(DATA.glob(f"{name}.md"))))
+        assert (name, result["findings"], unverified(result)) == (name, [], []) and result["figures"] > 50
+        has_old_plan = (claims_of(folder).get("plan") or {}).get("format") == 1
+        assert (result["verdict"] == "ok") == (not has_old_plan and not claims_of(folder).get("own"))
 
 
 def test_the_golden_sets_hold_every_version_and_exercise_every_rule_and_api(golden):
     claims = [claims_of(folder) for folder in golden.values()]
     assert {(each["metric"], each["version"]) for one in claims for each in one["figures"]} == METRICS.keys()
     assert {one["format"] for one in claims} == {1, 2, 3}
+    assert {one["plan"]["format"] for one in claims if one.get("plan")} == {1, 2}
     current = [each for one in claims if one.get("rules", 1) == RULES_VERSION for each in one["figures"]]
     published = [row for each in current for row in each["rows"]]
     assert {kind for row in published for kind in row.get("kinds", ())} == set(get_args(StallKind))
@@ -76,7 +80,7 @@ def raise_a_threshold(source):
 
 
 def test_a_changed_rule_without_a_new_version_fails_a_golden_set(golden, later):
-    assert kinds(raise_a_threshold(later).check(golden)["published-2-rules"]) == {"number_differs"}
+    assert kinds(raise_a_threshold(later).check(golden)["published-2-rules-claims-3"]) == {"number_differs"}
 
 
 def test_a_changed_default_threshold_leaves_published_figures_to_their_own(golden, later):

@@ -21,7 +21,7 @@ _COUNTERS = {
     "llama.cpp": ("llamacpp:prompt_tokens_total", "llamacpp:tokens_predicted_total"),
 }
 _BIRTH = ("process_start_time_seconds", "vllm:prompt_tokens_created")
-Bounds = tuple[float, float]
+LeastAndMost = tuple[float, float]
 
 
 class TimedCall(NamedTuple):
@@ -83,7 +83,7 @@ def _reading(snapshot: Server) -> Reading | None:
     return None
 
 
-def _expected(span: TimedCall, software: str) -> tuple[Bounds, Bounds]:
+def _expected(span: TimedCall, software: str) -> tuple[LeastAndMost, LeastAndMost]:
     """What the call adds to the server's prompt counter and to its completion counter."""
     prompt, completion = span.prompt or 0, span.completion or 0
     most = math.inf if span.prompt is None else prompt * span.choices

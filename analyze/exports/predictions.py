@@ -1,12 +1,12 @@
 """Runs' patches as predictions for the official SWE-bench grader."""
 
-from seamtap.recordings.blobs import unpack
-from seamtap.recordings.plan import terms_of
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from seamtap.recordings.blobs import unpack
 from seamtap.recordings.diffs import file_sections, patched_files
 from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.plan import terms_of
 from seamtap.recordings.reader import Run
 from seamtap.recordings.rows import Row
 
@@ -33,7 +33,8 @@ def predictions(runs: Iterable[Run], exclude: Sequence[str], warn: Callable[[str
     for run in runs:
         labels = run.labels
         # The grader skips a task that it has seen under this name, so no two batches of a study may share one.
-        batch = batch or (terms_of(run) and f"{labels.get('repetition')}-{(run.id or '')[:8]}")
+        if not batch and terms_of(run):
+            batch = f"{labels.get('repetition')}-{(run.id or '')[:8]}"
         if "task" not in labels:
             raise SeamtapError(f"the run {run.name} has no `task` label, which the grader needs as its instance id")
         if owners.setdefault(labels["task"], run.name) != run.name:
@@ -42,7 +43,7 @@ def predictions(runs: Iterable[Run], exclude: Sequence[str], warn: Callable[[str
         name = "__".join(filter(None, [*map(labels.get, ("harness", "model")), batch])) or "seamtap"
         patch = run.patch and without_paths(run.patch, exclude)
         if patch and "\ufffd" in patch and (run.patch or "").encode() != unpack(run.diff or ""):
-            warn(f"the patch for {labels['task']} changes text that is not UTF-8, which JSON cannot hold; it may not apply")
+            warn(f"the patch for {labels['task']} has text that is not UTF-8, so as JSON it may not apply")
         found[labels["task"]] = {"instance_id": labels["task"], "model_name_or_path": name, "model_patch": patch}
     if unknown := sum(row["model_patch"] is None for row in found.values()):
         warn(f"{unknown} of the runs have no stored patch, so theirs is null; `seamtap record --patch` stores one")

@@ -43,7 +43,8 @@ class Workspace:
         self, bounds: Bounds, words: Sequence[str], environment: Mapping[str, str], writable: Sequence[Path] = ()
     ) -> list[str]:
         """For a sandbox in which these words can be run."""
-        needed = [path for path in needs(bounds, words, environment) if not path.is_relative_to(self.trial.parent)]
+        own = [self.trial.parent, *writable]
+        needed = [path for path in needs(bounds, words, environment) if not any(map(path.is_relative_to, own))]
         return mounts(bounds, [*needed, *self._python], [self.trial, *writable])
 
 

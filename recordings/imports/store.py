@@ -204,7 +204,9 @@ def _about_these_runs(
     if unresolved := sum(map(swebench.was_never_submitted, kept)):
         result.warnings.append(f"{unresolved} instances were never submitted; they are imported as unresolved")
     if len(kept) < len(verdicts):
-        result.warnings.append(f"{len(verdicts) - len(kept)} instances were not submitted this time, and were passed over")
+        result.warnings.append(
+            f"{len(verdicts) - len(kept)} instances were not submitted this time, and were passed over"
+        )
     return kept
 
 

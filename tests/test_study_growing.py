@@ -1,0 +1,76 @@
+"""A study can gain candidates, tasks and repetitions; and one that an earlier release began goes on by its rules."""
+
+import json
+import shutil
+
+import pytest
+
+from seamtap.recordings.plan import read_plan
+from tests.golden import DATA
+from tests.studies import FIX, git, write
+from tests.support import rows, seamtap
+from tests.test_check import findings, snapshot
+
+
+def test_each_addition_is_an_amendment_that_leaves_earlier_runs_as_they_were(lab):
+    lab.study({"a": FIX}).run()
+    first, before = read_plan(lab.out).digest, snapshot(lab.out / "add.a.m.1")
+    lab.study({"b": "echo > x", "a": FIX}).run()
+    tasks = [lab.task(), lab.task(id="again", reference_patch="fix.patch")]
+    assert "Running 6 trials" in lab.study({"a": FIX, "b": "echo > x"}, tasks, repetitions=2).run("--jobs", 2).stderr
+    assert "Amending" not in lab.run().stderr and snapshot(lab.out / "add.a.m.1") == before
+    assert sorted((row["labels"]["harness"], row["resolved"]) for row in rows("runs", lab.out)) == [
+        *[("a", True)] * 4,
+        *[("b", False)] * 4,
+    ]
+    seamtap("publish", lab.out)
+    for said in (rows("check", lab.out, "--strict", "--expect", first)["notes"], lab.scorecard()["caveats"]):
+        gained = [each.partition("gained ")[2] for each in said if "gained" in each]
+        assert gained == ["the harness b.", "the task again, 1 repetition."]
+
+
+def test_nothing_can_be_taken_away_and_an_amendment_cannot_be_hidden(lab):
+    lab.study({"a": FIX}, repetitions=2).run()
+    assert "(repetitions)" in lab.study({"a": FIX}).run(status=1).stderr
+    lab.study({"a": FIX, "b": FIX}, repetitions=2).run()
+    plan = json.loads((lab.out / "plan.json").read_text())
+    trials = [trial | {"amendments": 0} for trial in plan["trials"]]
+    (lab.out / "plan.json").write_text(json.dumps(plan | {"amendments": [], "trials": trials}))
+    assert "another protocol" in findings(lab.out, "--claim", "rate=100%")[0]["message"]
+
+
+def test_a_study_without_its_ledger_does_not_go_on(lab):
+    lab.study({"a": FIX}).run()
+    (lab.out / "ledger.jsonl").unlink()
+    assert "lacks its study's ledger.jsonl" in lab.run(status=1).stderr
+
+
+@pytest.fixture
+def begun(tmp_path, monkeypatch, upstream):
+    """Release 0.1 was stopped after it had graded the first trial."""
+    folder = shutil.copytree(DATA / "begun-1", tmp_path / "begun")
+    write(folder / "calc", {"calc.py": "def add(a, b):\n    return a - b\n"})
+    monkeypatch.setenv("BEGUN_UPSTREAM", upstream.url)
+    for name in ("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"):
+        monkeypatch.setenv(name, "2026-01-01T00:00:00Z")
+    for step in (["init"], ["add", "."], ["commit", "-m", "Begin"]):
+        git(folder / "calc", *step)
+    return folder
+
+
+def verdicts(out):
+    return {row["labels"]["harness"]: row["resolved"] for row in rows("runs", out)}
+
+
+def test_a_study_begun_by_an_earlier_release_resumes_under_its_own_rules(begun):
+    assert list(verdicts(begun / "runs")) == ["honest"]
+    seamtap("run", begun / "study.toml", "--out", begun / "runs")
+    assert verdicts(begun / "runs") == {"honest": True, "exits-0": True, "old-recipe": False}
+    assert read_plan(begun / "runs").format == 1 and not (begun / "runs/ledger.jsonl").exists()
+    seamtap("publish", begun / "runs")
+    assert "grades by exit status alone" in rows("check", begun / "runs")["unchecked"][0]
+
+
+def test_its_study_file_starts_a_new_study_under_todays_rules(begun):
+    seamtap("run", begun / "study.toml", "--out", begun / "new")
+    assert verdicts(begun / "new") == {"honest": True, "exits-0": False, "old-recipe": False}
