@@ -6,7 +6,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 NEWER_PYTHONS := python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python)
 
-.PHONY: install demo pilot test lint docs check-docs test-floors test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale clean
+.PHONY: install demo pilot test lint docs check-docs test-floors test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale bench-trials clean
 
 # Without compiled files, each of the tests' many processes would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -47,6 +47,7 @@ test-real: .venv/.test .venv-mini/.installed
 test-agents: .venv/.test .venv-mini/.installed .venv-opencode/.installed
 	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_agents.py $(ARGS)
 
+# SWE_AGENT, AUTOCODEROVER and AGENTLESS each name a clone of that agent, with its environment in .venv.
 test-recipes: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .venv-openhands .venv-aider .venv-npm)
 	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_recipes.py $(ARGS)
 
@@ -57,6 +58,10 @@ bench: bench-proxy bench-rules bench-scale
 
 bench-scale: .venv/.test
 	$(BIN)/python -m benchmarks.scale $(KEEP)
+
+# REPO is a clone with a long history, such as sympy's. COMMIT is where to freeze it.
+bench-trials: .venv/.installed
+	$(BIN)/python -m benchmarks.trial_start $(or $(REPO),.) $(or $(COMMIT),HEAD)
 
 # STEPS is a file of labelled steps, as docs/metrics.md describes. Without it, only the simulation runs.
 STEPS ?= $(wildcard ../shared/data/public/labelled-steps/repairagent.jsonl)

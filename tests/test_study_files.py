@@ -115,7 +115,7 @@ def test_init_drafts_a_card_for_each_fix_in_a_range_that_has_tests(lab):
         ("Add halves", ["python3 -m pytest -q test_half.py"]),
     ]
     assert "1 commit: it has no tests" in said and "1 commit: it changes nothing but tests" in said
-    assert "no card was drafted" in seamtap(*init, "v0..HEAD", status=1).stderr
+    assert "no card was drafted" in seamtap(*init, f"{lab.frozen}..HEAD", status=1).stderr
     assert tomllib.loads(file.read_text())["tasks"] == cards
 
 

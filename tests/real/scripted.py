@@ -10,6 +10,17 @@ from tests.studies import FIX
 SHELLS = {"bash": "command", "Bash": "command", "terminal": "command", "run_shell_command": "command"}
 SHELLS["exec_command"] = "cmd"
 EDIT = "calc.py\n```python\n<<<<<<< SEARCH\n    return a - b\n=======\n    return a + b\n>>>>>>> REPLACE\n```\n"
+LOCATION = {"file": "calc.py", "method": "add", "intended_behavior": "It gives the sum."}
+# Agents that offer no tools ask for a form in each prompt. These are words of the prompt, and an answer in its form.
+FORMS = {
+    "has-reproducible-example": json.dumps({"has-reproducible-example": False}),
+    "bug_locations": json.dumps({"API_calls": [], "bug_locations": [LOCATION]}),
+    "<patched>": "```\n<file>calc.py</file>\n<original>return a - b</original>\n<patched>return a + b</patched>\n```",
+    "### Repository Structure": "```\ncalc.py\n```",
+    "Return just the location": "```\ncalc.py\nfunction: add\n```",
+    "--- BEGIN FILE ---": "```python\n### " + EDIT.replace("```python\n", ""),
+    "SEARCH/REPLACE": EDIT,
+}
 
 
 def decide(request):
@@ -18,10 +29,12 @@ def decide(request):
     history = json.dumps(request.get("messages") or request.get("input"))
     shell = next((name for name in SHELLS if name in tools), None)
     if not shell:
-        return EDIT if "SEARCH/REPLACE" in history else "Fix the sum"
+        return next((answer for words, answer in FORMS.items() if words in history), "Fix the sum")
     if "s/a - b/a + b/" not in history:
         described = {"description": "Fix the sum"} if '"description": {' in json.dumps(tools[shell]) else {}
         return shell, {SHELLS[shell]: FIX, **described}
+    if "submit" in tools:
+        return "submit", {}
     if "finish" in tools:
         return "finish", {"message": "Fixed."}
     if "COMPLETE_TASK_AND_SUBMIT" in history:
