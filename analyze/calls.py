@@ -48,63 +48,64 @@ class StepRow(OfRun, InThread):
 CALL_COLUMNS, STEP_COLUMNS = columns_of(CallRow), columns_of(StepRow)
 
 
-def _filtered(
-    rows_by_run: Iterable[tuple[Run, list[_Row]]], where: Mapping[str, str], columns: Columns
+def filtered(
+    rows_by_run: Iterable[tuple[dict[str, str], list[_Row]]], where: Mapping[str, str], columns: Columns
 ) -> Iterator[_Row]:
+    """Of runs that are given by their labels and rows."""
     conditions, labels = conditions_of(where), set[str]()
     has_rows = False
-    for run, rows in rows_by_run:
-        own, has_rows = run.labels, has_rows or bool(rows)
+    for own, rows in rows_by_run:
+        has_rows = has_rows or bool(rows)
         labels.update(own)
         yield from (row for row in rows if all(each.is_met(row, own, columns) for each in conditions))
     if has_rows:
         require_keys(conditions, labels, columns)
 
 
+def calls_of(run: Run) -> list[CallRow]:
+    behaviour = trace(run)
+    return [
+        {
+            **request_columns(run.name, call.request),
+            **response_columns(call.response),
+            "thread": turn.thread.number if (turn := behaviour.turns.get(call.number)) else None,
+            "role": behaviour.role_of(call.number),
+        }
+        for call in run.calls
+    ]
+
+
+def steps_of(run: Run, thresholds: Thresholds | None = None) -> list[StepRow]:
+    behaviour = trace(run, thresholds)
+    stalled = {step: stall.kind for stall in behaviour.stalls for step in stall.steps}
+    return [
+        {
+            "run": run.name,
+            "step": number,
+            "call": step.call,
+            "thread": step.thread,
+            "role": behaviour.threads[step.thread - 1].role,
+            "kind": step.kind,
+            "tool": well_formed(step.action.tool),
+            "action": well_formed(step.action.text[:_MAX_TEXT]),
+            "files": [well_formed(name) for name in step.files],
+            "result": step.result and well_formed(step.result[:_MAX_TEXT]),
+            "failed": step.failed,
+            "rejected": step.rejected,
+            "polling": step.polling,
+            "stall": stalled.get(step),
+        }
+        for number, step in enumerate(behaviour.steps, 1)
+    ]
+
+
 def call_rows(runs: Iterable[Run], where: Mapping[str, str] | None = None) -> Iterator[CallRow]:
     """A row for each call, of any kind. `where` names labels of its run or keys of the row."""
-
-    def rows_of(run: Run) -> list[CallRow]:
-        behaviour = trace(run)
-        return [
-            {
-                **request_columns(run.name, call.request),
-                **response_columns(call.response),
-                "thread": turn.thread.number if (turn := behaviour.turns.get(call.number)) else None,
-                "role": behaviour.role_of(call.number),
-            }
-            for call in run.calls
-        ]
-
-    return _filtered(((run, rows_of(run)) for run in runs), where or {}, CALL_COLUMNS)
+    return filtered(((run.labels, calls_of(run)) for run in runs), where or {}, CALL_COLUMNS)
 
 
 def step_rows(
     runs: Iterable[Run], where: Mapping[str, str] | None = None, thresholds: Thresholds | None = None
 ) -> Iterator[StepRow]:
     """A row for each step. Long actions and results are cut; `seamtap show` has them whole."""
-
-    def rows_of(run: Run) -> list[StepRow]:
-        behaviour = trace(run, thresholds)
-        stalled = {step: stall.kind for stall in behaviour.stalls for step in stall.steps}
-        return [
-            {
-                "run": run.name,
-                "step": number,
-                "call": step.call,
-                "thread": step.thread,
-                "role": behaviour.threads[step.thread - 1].role,
-                "kind": step.kind,
-                "tool": well_formed(step.action.tool),
-                "action": well_formed(step.action.text[:_MAX_TEXT]),
-                "files": [well_formed(name) for name in step.files],
-                "result": step.result and well_formed(step.result[:_MAX_TEXT]),
-                "failed": step.failed,
-                "rejected": step.rejected,
-                "polling": step.polling,
-                "stall": stalled.get(step),
-            }
-            for number, step in enumerate(behaviour.steps, 1)
-        ]
-
-    return _filtered(((run, rows_of(run)) for run in runs), where or {}, STEP_COLUMNS)
+    return filtered(((run.labels, steps_of(run, thresholds)) for run in runs), where or {}, STEP_COLUMNS)

@@ -16,6 +16,7 @@ from seamtap.analyze.facts.seams import SeamFacts, seam_facts
 from seamtap.analyze.facts.trials import TrialFacts, trial_facts
 from seamtap.recordings.columns import AnyRow, columns_of
 from seamtap.recordings.reader import Call, Run, case_id
+from seamtap.recordings.records import Response
 from seamtap.recordings.rows import RunTotals, run_columns
 
 
@@ -78,6 +79,7 @@ class Summary(Struct):
 def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics | None = None) -> Summary:
     calls = [call for call in run.calls if call.is_model_call]
     responses = [call.response for call in calls if call.response]
+    fetched = [call.response for call in run.calls if call.response and call.response.settles]
     # Timings are of answers only: a quick error would flatter them.
     answers = [each for each in responses if each.outcome == "complete" and (each.status or 200) < 400]
     behaviour = trace(run, thresholds)
@@ -95,12 +97,14 @@ def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics |
     return Summary(
         row=row,
         case=case_id(run),
-        spend=_spend(calls) if is_summed else {run.labels.get("model", ""): _stated_spend(row)},
+        spend=_spend(run, calls, fetched) if is_summed else {run.labels.get("model", ""): _stated_spend(row)},
         latencies_ms=[answer.latency_ms for answer in answers if answer.latency_ms is not None],
         ttfts_ms=[answer.ttft_ms for answer in answers if answer.ttft_ms is not None],
         needs=_needs(row, calls[-1] if calls and is_summed else None),
         tokens_after_stall=sum(call.charged_tokens for call in unspent) if unspent else None,
-        cache_counted_prompt=sum(each.prompt_tokens or 0 for each in responses if each.cached_tokens is not None)
+        cache_counted_prompt=sum(
+            each.prompt_tokens or 0 for each in responses + fetched if each.cached_tokens is not None
+        )
         if is_summed
         else (row["prompt_tokens"] or 0) * (row["cached_tokens"] is not None),
         reviews=dict(failures.reviews_of(run)),
@@ -111,14 +115,15 @@ def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics |
     )
 
 
-def _spend(calls: list[Call]) -> dict[str, Spend]:
+def _spend(run: Run, calls: list[Call], fetched: list[Response]) -> dict[str, Spend]:
     by_model: dict[str, Spend] = {}
-    for call in calls:
+    counted = [(call, call.response) for call in calls] + [(run.call(each.settles or 0), each) for each in fetched]
+    for call, response in counted:
         spend = by_model.setdefault(call.request.model or "", Spend())
-        if call.response:
-            spend.prompt += call.response.prompt_tokens or 0
-            spend.completion += call.response.completion_tokens or 0
-            spend.cached += call.response.cached_tokens or 0
+        if response:
+            spend.prompt += response.prompt_tokens or 0
+            spend.completion += response.completion_tokens or 0
+            spend.cached += response.cached_tokens or 0
     return by_model
 
 

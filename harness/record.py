@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from urllib.request import getproxies
 
 from seamtap.harness import events
 from seamtap.harness.snapshot import Snapshot
@@ -49,12 +50,12 @@ def agent_environment(inherited: Mapping[str, str], base_url: str) -> dict[str, 
         "OPENAI_API_BASE": base_url,
         "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),  # Anthropic's clients add the /v1
     }
-    if any(name.lower() in ("http_proxy", "all_proxy") for name in inherited):
-        # Otherwise calls for the embedded proxy would go to the user's network proxy.
-        exempt = inherited.get("no_proxy") or inherited.get("NO_PROXY") or ""
-        environment["no_proxy"] = environment["NO_PROXY"] = (
-            exempt if exempt == "*" else f"{exempt},127.0.0.1".lstrip(",")
-        )
+    # Calls for the embedded proxy must not go to a network proxy, whether a variable or macOS's settings name it.
+    if not any(name.lower().endswith("_proxy") for name in (*inherited, *os.environ)):
+        # Once no_proxy is set, Python's clients no longer look at those settings.
+        environment |= {f"{scheme}_proxy": url for scheme, url in getproxies().items() if scheme in ("http", "https")}
+    exempt = inherited.get("no_proxy") or inherited.get("NO_PROXY") or ""
+    environment["no_proxy"] = environment["NO_PROXY"] = exempt if exempt == "*" else f"{exempt},127.0.0.1".lstrip(",")
     return environment
 
 

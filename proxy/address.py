@@ -1,6 +1,7 @@
 """The upstream's URL."""
 
 import base64
+import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,10 @@ from typing import Self
 from urllib.parse import quote, unquote, urlsplit
 
 from seamtap.recordings.errors import WrongUsage
+
+_ENDPOINT = re.compile(r"/chat/completions$|/v\d\w*/(completions|messages|responses|models)$")
+# As in /api/paas/v4, /v1beta/openai and /openai/deployments/NAME
+_OWN_VERSION = re.compile(r"(/v(?!1$)\d\w*(/openai)?|/deployments/(?!v1$)[^/]+)$")
 
 
 def authority(host: str, port: int | None) -> str:
@@ -29,6 +34,8 @@ class Address:
     authority: str
     prefix: str  # the path before /v1
     basic_auth: str | None = field(repr=False)
+    query: str = field(default="", repr=False)  # it may hold a key
+    has_version: bool = False  # its own, which takes the place of /v1
 
     @classmethod
     def parse(cls, url: str) -> Self:
@@ -39,17 +46,29 @@ class Address:
             raise WrongUsage(f"the upstream is not a URL: {error}") from None
         if parts.scheme not in ("http", "https") or not host or " " in host:
             raise WrongUsage("the upstream must be an http:// or https:// URL, such as http://127.0.0.1:8000")
-        if parts.query or parts.fragment:
-            raise WrongUsage("the upstream URL takes no query or fragment; give a key with --upstream-key")
+        if parts.fragment:
+            raise WrongUsage("the upstream URL takes no fragment")
         prefix = quote(parts.path.rstrip("/").removesuffix("/v1"), safe="/%:@=,+")
-        if prefix.endswith(("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/v1/models")):
-            raise WrongUsage("the upstream URL names an endpoint; end it at /v1 or before")
+        if _ENDPOINT.search(prefix):
+            raise WrongUsage("the upstream URL names an endpoint; end it at its version, such as /v1, or before")
         login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
         basic_auth = f"Basic {base64.b64encode(login.encode()).decode()}" if login != ":" else None
         tls = parts.scheme == "https"
-        return cls(tls, host, port or (443 if tls else 80), authority(host, port), prefix, basic_auth)
+        own = quote(parts.query, safe="/%:@=,+&"), bool(_OWN_VERSION.search(parts.path.rstrip("/")))
+        return cls(tls, host, port or (443 if tls else 80), authority(host, port), prefix, basic_auth, *own)
+
+    def target(self, asked: str) -> str:
+        """What the server is asked for, when a client asks the proxy for this."""
+        if self.has_version and asked.startswith("/v1/"):
+            asked = asked[3:]
+        if self.query:
+            path, _, query = asked.partition("?")
+            fixed = {pair.partition("=")[0] for pair in self.query.split("&")}
+            kept = (pair for pair in query.split("&") if pair and pair.partition("=")[0] not in fixed)
+            asked = f"{path}?{'&'.join([self.query, *kept])}"
+        return self.prefix + asked
 
     @property
     def url(self) -> str:
-        """Without its password, so it can be printed and stored."""
+        """Without its password and query, so it can be printed and stored."""
         return f"{'https' if self.tls else 'http'}://{self.authority}{self.prefix}"

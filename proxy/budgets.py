@@ -4,9 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from seamtap.recordings.dialects.base import Usage
+from seamtap.recordings.jsonspans import Member, member_value
+from seamtap.recordings.jsonvalues import as_count
 from seamtap.recordings.records import Limit
 from seamtap.recordings.tally import Tally, cost_in_millionths
 
+UNCAPPED_TOKENS = 32_768  # for a reply whose request sets no limit
+_TEMPLATE_TOKENS = 1024
+_OUTPUT_CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict")
 _WORDS = {
     "completion_tokens": ("completion tokens", "--max-completion-tokens"),
     "tokens": ("charged tokens", "--max-tokens"),
@@ -28,14 +33,14 @@ class Budget:
 
     def spent(self, tally: Tally, in_flight: Iterable[Usage] = ()) -> Limit | None:
         """The first limit that the run has reached, counting what its open streams have reported so far."""
-        prompt, completion = tally.prompt or 0, tally.completion or 0
+        calls, prompt, completion = tally.used
         for usage in in_flight if self.counts_tokens else ():
             prompt += usage.prompt or 0
             completion += usage.completion or 0
         for name, threshold, used in (
             ("completion_tokens", self.completion_tokens, completion),
             ("tokens", self.tokens, prompt + completion),
-            ("calls", self.calls, tally.calls),
+            ("calls", self.calls, calls),
         ):
             if threshold is not None and used >= threshold:
                 return Limit(name, threshold, used)
@@ -44,6 +49,13 @@ class Budget:
             if millionths >= self.cost * 1e6:
                 return Limit("cost", round(self.cost * 1e6), round(millionths))
         return None
+
+
+def most_usage(body: bytes, members: dict[str, Member]) -> Usage:
+    """What a call is taken to cost while it is in flight. No token is shorter than a byte."""
+    caps = (as_count(member_value(body, members, name)) for name in _OUTPUT_CAPS)
+    choices = as_count(member_value(body, members, "n")) or 1
+    return Usage(len(body) + _TEMPLATE_TOKENS, choices * (next(filter(None, caps), None) or UNCAPPED_TOKENS))
 
 
 def explain(limit: Limit) -> str:

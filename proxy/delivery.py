@@ -1,7 +1,8 @@
 """The response half of a call: relay bytes as they come, and record them before the client can see the end."""
 
 import asyncio
-import contextlib
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from aiohttp import web
@@ -10,12 +11,13 @@ from seamtap.proxy import routing
 from seamtap.proxy.background import Log
 from seamtap.proxy.exchange import Exchange
 from seamtap.proxy.listener import break_off, refusal_response
-from seamtap.proxy.refusals import Refusal
-from seamtap.proxy.runs import LiveRun
+from seamtap.proxy.live import LARGE_BYTES, LiveRun, off_the_loop
+from seamtap.proxy.refusals import Refusal, cannot_record
 from seamtap.proxy.settings import Settings
 from seamtap.proxy.upstream import Reply, Upstream, UpstreamFailed
 from seamtap.recordings.errors import TooLarge
-from seamtap.recordings.records import Ending, Limit, Request, Response
+from seamtap.recordings.meter import settled_by
+from seamtap.recordings.records import Ending, Late, Limit, Request, Response
 
 # Both waits end at once with a well-behaved server. They are bounded so that no server can stall a client.
 HOLD_SECONDS = 1.0  # for the usage chunk that has a finish chunk's moved fields
@@ -32,13 +34,23 @@ class Owner(Protocol):
     def recorded(self, run: str, request: Request, response: Response) -> None: ...
 
 
-def cannot_record(error: Exception) -> Refusal:
-    return Refusal(503, "cannot_record", f"this call cannot be recorded, so it is not relayed: {error}")
+@dataclass(eq=False)
+class Sent:
+    """A request, with the bytes that it takes to record it again if its run's file is replaced meanwhile."""
+
+    request: Request
+    body: bytes = b""
+    edited: bytes = b""
+    refusal: Refusal | None = None
 
 
 class Delivery:
-    def __init__(self, owner: Owner, client: web.BaseRequest, run: LiveRun, exchange: Exchange) -> None:
+    def __init__(
+        self, owner: Owner, client: web.BaseRequest, run: LiveRun, exchange: Exchange, sent: Sent | None = None
+    ) -> None:
         self._owner, self._client, self._run, self._exchange = owner, client, run, exchange
+        self._sent, self._opening = sent or Sent(exchange.request), 0
+        self._socket = client.transport
         self._response: web.StreamResponse | None = None
         self._ready = b""  # for the client, and not yet written
         self._failure: TooLarge | None = None
@@ -48,7 +60,7 @@ class Delivery:
         api = self._exchange.request.api
         self._exchange.begin(refusal.status, refusal.headers())
         self._exchange.feed(refusal.body(api))
-        self._record(end, refusal.message, refusal.limit)
+        await self._record(end, refusal.message, refusal.limit)
         await self._sync()
         return refusal_response(refusal, api)
 
@@ -72,7 +84,7 @@ class Delivery:
             self._owner.log.warn(f"broke off a reply: {refusal.message}")
             break_off(self._client)
         finally:
-            self._settle()
+            await self._settle()
         return self._response or web.Response()
 
     async def _pump(self, reply: Reply) -> None:
@@ -97,7 +109,7 @@ class Delivery:
                     deadline = min(deadline or float("inf"), clock() + CLOSE_SECONDS)
                     if clock() < deadline:
                         continue
-                    self._ready += self._record("finished")
+                    self._ready += await self._record("finished")
                     await self._sync()
                 if not exchange.is_holding:
                     deadline = None
@@ -113,25 +125,21 @@ class Delivery:
             cause = reply.failure and f"the upstream broke off its reply: {reply.failure}"
         except TooLarge as error:
             end, cause = "too_large", f"the reply was cut off: {error} (--max-body-mb)"
-        self._ready += exchange.flush() if exchange.is_recorded else self._record(end, cause)
+        self._ready += exchange.flush() if exchange.is_recorded else await self._record(end, cause)
         await self._sync()
         await self._finish(reply, self._ready, whole=end == "finished")
 
     def _pass_on(self, data: bytes) -> bool:
         """The usual chunk of a stream, relayed without waking `_pump`. False when `_pump` has to take over."""
-        exchange, socket = self._exchange, self._client.transport
-        try:
-            ready = exchange.feed(data)
-        except TooLarge as error:
-            self._failure = error
-            return False
-        if (
-            exchange.is_closed
-            or exchange.is_holding
-            or not socket
-            or socket.is_closing()
-            or socket.get_write_buffer_size()
-        ):
+        exchange, socket, must_wait = self._exchange, self._socket, False
+        if (ready := exchange.skim(data)) is None:
+            try:
+                ready = exchange.feed(data)
+            except TooLarge as error:
+                self._failure = error
+                return False
+            must_wait = exchange.is_closed or exchange.is_holding
+        if must_wait or not socket or socket.is_closing() or socket.get_write_buffer_size():
             self._ready += ready
             return False
         if ready:
@@ -168,39 +176,58 @@ class Delivery:
         own = f"http://{self._client.host}" + (f"/r/{run}" if run else "")
         return [(name, own + value[len(origin) :] if name.lower() == "location" else value) for name, value in headers]
 
-    def _record(self, end: Ending, cause: str | None = None, limit: Limit | None = None) -> bytes:
+    async def _record(self, end: Ending, cause: str | None = None, limit: Limit | None = None) -> bytes:
         """Write the response record. Returns the bytes that the client is still owed."""
-        exchange, writer = self._exchange, self._run.writer
-        owed = exchange.flush()
-        record = exchange.record(end, cause, limit)
-        self._run.in_flight.discard(exchange)
-        try:
+        exchange, run = self._exchange, self._run
+        exchange.catch_up()
+
+        def work() -> tuple[bytes, Response]:
+            owed, writer = exchange.flush(), run.writer
+            record = exchange.record(end, cause, limit, settled_by(exchange.request, writer.tally.pending))
+            if not writer.awaits(exchange.request):
+                record.call = self._record_request_again()
+            run.in_flight.discard(exchange)
             writer.response(record)
-        except OSError as error:
-            raise cannot_record(error) from None
-        if self._run.watch:
-            self._run.watch.response(record)
-        self._owner.recorded(writer.name, exchange.request, record)
+            self._opening = writer.openings
+            if run.watch:
+                run.watch.response(record)
+            return owed, record
+
+        owed, record = await run.write(work, exchange.size > LARGE_BYTES, self._owner.log.warn)
+        self._owner.recorded(run.writer.name, exchange.request, record)
         return owed
+
+    def _record_request_again(self) -> int:
+        request, writer = self._exchange.request, self._run.writer
+        request.call = writer.next_call
+        request.body = request.body and writer.pool.store(self._sent.body)[0]
+        request.forwarded = request.forwarded and writer.pool.store(self._sent.edited)[0]
+        writer.request(request)
+        self._run.watched *= not self._run.watch
+        return request.call
+
+    def _record_late(self, late: Late) -> None:
+        if self._run.writer.openings == self._opening:
+            self._run.writer.response(late)
 
     async def _sync(self) -> None:
         if self._owner.settings.fsync:
             try:
-                await asyncio.to_thread(self._run.writer.sync)
+                await off_the_loop(self._run.writer.sync)
             except OSError as error:
                 raise cannot_record(error) from None
 
-    def _settle(self) -> None:
+    async def _settle(self) -> None:
         """However the call ended, leave its record."""
-        if self._exchange.is_recorded:
-            if late := self._exchange.late():
-                with contextlib.suppress(OSError):
-                    self._run.writer.response(late)
-            return
+        exchange = self._exchange
         try:
-            if self._owner.is_aborting:
-                self._record("proxy_stopped", "the proxy was stopped with this call in flight")
-            else:
-                self._record("client_left")
+            if not exchange.is_recorded and self._owner.is_aborting:
+                await self._record("proxy_stopped", "the proxy was stopped with this call in flight")
+            elif not exchange.is_recorded:
+                await self._record("client_left")
+            elif late := exchange.late():
+                await self._run.write(partial(self._record_late, late), True, self._owner.log.warn)
         except Refusal as refusal:
             self._owner.log.warn(refusal.message)
+        finally:
+            self._run.in_flight.discard(exchange)

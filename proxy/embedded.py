@@ -5,6 +5,7 @@ import contextlib
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -82,7 +83,7 @@ class Recording:
                 run(server.snapshot("end"))
 
     def event(self, name: str, data: dict[str, Any]) -> None:
-        """Store something that the harness says happened."""
+        """Store something that the harness says happened. Any thread may call it."""
         self.writer.note(Event(now(), name, storable(data)))
 
     def end(self, reason: str, exit_code: int | None = None) -> None:
@@ -100,7 +101,7 @@ def recording(
         folder.mkdir(mode=0o700)
     except FileExistsError:
         raise SeamtapError(f"the run {name} already exists in {settings.out}; choose another name") from None
-    with RunWriter(settings.out, name, fsync=settings.fsync) as writer:
+    with RunWriter(settings.out, name, fsync=settings.fsync, run_id=uuid.uuid4().hex) as writer:
         writer.start(labels or {}, settings.recorded() | (config or {}))
         try:
             yield Recording(settings, writer, time.monotonic())

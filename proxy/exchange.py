@@ -3,19 +3,22 @@
 from collections.abc import Callable, Mapping
 
 from seamtap.proxy.injection import CONTINUOUS, INCLUDE, UsageRemover
-from seamtap.recordings.blobs import BlobBuilder
+from seamtap.recordings.blobs import BlobBuilder, unpack
 from seamtap.recordings.codings import is_identity
 from seamtap.recordings.errors import TooLarge
-from seamtap.recordings.meter import Meter
+from seamtap.recordings.meter import Meter, background_counts
 from seamtap.recordings.records import Ending, Late, Limit, Request, Response
 from seamtap.recordings.redact import safe_headers
 from seamtap.recordings.sse import ServerEvent
+
+_SKIM_BYTES = 1 << 17
 
 
 class Exchange:
     def __init__(self, request: Request, limit: int, clock: Callable[[], float]) -> None:
         self.request = request
         self.meter = Meter(request.api, None, {}, limit)
+        self._last_words = self.meter.dialect.LAST_WORDS
         self.is_recorded = False
         self.rewrites = False  # the client's bytes are not the server's
         self._limit, self._clock, self._started = limit, clock, clock()
@@ -26,6 +29,8 @@ class Exchange:
         self._by_event = False
         self._first_token: float | None = None
         self._last_byte: float | None = None
+        self._skimmed: list[bytes] = []  # relayed, and not yet read
+        self._room = 0  # how much more may be skimmed
 
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         """`headers` has lower-case names."""
@@ -45,8 +50,33 @@ class Exchange:
     def is_holding(self) -> bool:
         return self._remover is not None and self._remover.is_holding
 
+    @property
+    def size(self) -> int:
+        return self._body.size
+
+    def skim(self, data: bytes) -> bytes | None:
+        """As `feed`, for whole events that cannot end the stream; else None. They are read later, many at once."""
+        self._room -= len(data)
+        if self._room < 0 or data[-3:] != b"}\n\n":
+            return None
+        for word in self._last_words:
+            if word in data:
+                return None
+        ready = self._remover.skim(data) if self._remover else data
+        if ready is not None:
+            self._skimmed.append(data)
+            self._last_byte = self._clock()
+        return ready
+
+    def catch_up(self) -> None:
+        if self._skimmed:
+            data, self._skimmed = b"".join(self._skimmed), []
+            self._body.add(data)
+            self.meter.feed(data)
+
     def feed(self, data: bytes) -> bytes:
         """Take bytes from the server. Returns those that are ready for the client."""
+        self.catch_up()
         if self._body.size + len(data) > self._limit:
             raise TooLarge(f"the body is over {self._limit:,} bytes")
         if not data:
@@ -56,7 +86,11 @@ class Exchange:
         self._last_byte = self._clock()
         if self._first_token is None and self.meter.dialect.has_output:
             self._first_token = self._last_byte
-        return self._deliver(events) if self._by_event else data
+        ready = self._deliver(events) if self._by_event else data
+        can_skim = self._first_token is not None and self.meter.is_between_events
+        can_skim = can_skim and not (self.is_closed or self.is_holding)
+        self._room = min(_SKIM_BYTES, self._limit - self._body.size) if can_skim else 0
+        return ready
 
     def release(self) -> bytes:
         """Stop waiting for a usage chunk."""
@@ -64,6 +98,7 @@ class Exchange:
 
     def flush(self) -> bytes:
         """No more bytes will come. Returns what the client is still owed."""
+        self.catch_up()
         events = self.meter.flush()
         return self._deliver(events) + self.release() if self._by_event else b""
 
@@ -72,14 +107,18 @@ class Exchange:
             return self._remover.feed(events[0]) if self._remover else events[0].raw
         return b"".join(map(self._remover.feed, events) if self._remover else [event.raw for event in events])
 
-    def record(self, end: Ending, cause: str | None = None, limit: Limit | None = None) -> Response:
-        """The response record. Call `flush` first."""
-        fields = self.meter.fields(end)
+    def record(
+        self, end: Ending, cause: str | None = None, limit: Limit | None = None, settles: int | None = None
+    ) -> Response:
+        """The response record. Call `flush` first. `settles` is the call whose background response it may hold."""
+        fields, body = self.meter.fields(end), self._body.blob()
+        if settles and (counts := background_counts(unpack(body), self._status, self._headers, end)):
+            fields |= {**counts, "settles": settles}
         if fields["outcome"] == "upstream_error" and end == "finished" and self._status == 200 and not fields["error"]:
             cause = "the stream ended before its final event"
         ended = self._last_byte if end == "finished" and self._last_byte is not None else self._clock()
         was_left = fields["outcome"] in ("client_aborted", "lost")
-        body, self._body, self.is_recorded = self._body.blob(), BlobBuilder(), True
+        self._body, self.is_recorded = BlobBuilder(), True
         return Response(
             call=self.request.call,
             status=self._status,

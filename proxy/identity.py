@@ -1,4 +1,4 @@
-"""Finding out whether the upstream is vLLM. Other servers may reject `continuous_usage_stats`."""
+"""Finding out whether the upstream is vLLM or SGLang. Other servers may reject `continuous_usage_stats`."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ class VllmProbe:
     """Asks once, before the first stream that could use the answer."""
 
     def __init__(self, upstream: Upstream) -> None:
-        self.is_vllm = False
+        self.is_vllm = False  # or SGLang, which has the same option
         self._upstream = upstream
         self._ask_after = 0.0
         self._lock = asyncio.Lock()
@@ -45,7 +45,7 @@ class VllmProbe:
     async def _ask(self, keys: Headers) -> bool | None:
         status, _, listing = await self._upstream.fetch("GET", "/v1/models", keys, seconds=_PROBE_SECONDS)
         if owners := [model["owned_by"] for model in models_in(listing) if "owned_by" in model]:
-            return all(owner == "vllm" for owner in owners)
+            return all(owner in ("vllm", "sglang") for owner in owners)
         _, _, version = await self._upstream.fetch("GET", "/version", keys, seconds=_PROBE_SECONDS)
         if as_object(parse(version)).keys() == {"version"}:
             return True

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from seamtap.recordings import jsonspans
 from seamtap.recordings.jsonspans import Member, member_value
-from seamtap.recordings.jsonvalues import as_object
+from seamtap.recordings.jsonvalues import as_object, as_objects
 from seamtap.recordings.sse import ServerEvent
 
 INCLUDE = "include_usage"
 CONTINUOUS = "continuous_usage_stats"
 # Sent on a choice's last chunk, unless a usage chunk follows to carry them.
 _MOVED_FIELDS = ("system_fingerprint", "timings")
+_FRAMING = ("index", "delta", "role")
+_USUAL_CHUNK = re.compile(rb'(data: \{.*"finish_reason":null[^\n{}]*+\}\]),"usage":\{[^{}\n]*+\}\}\n\n')
 _LAST_MEMBER = re.compile(rb',"usage":(?:null|\{[^{}\n]*(?:\{[^{}\n]*\}[^{}\n]*)?\})\}\n\n')
 
 
@@ -47,15 +49,25 @@ class UsageRemover:
     def __init__(self, added: list[str]) -> None:
         self._include, self._continuous = INCLUDE in added, CONTINUOUS in added
         self._held: list[ServerEvent] = []
+        self._has_finished = False
 
     @property
     def is_holding(self) -> bool:
         return bool(self._held)
 
+    def skim(self, data: bytes) -> bytes | None:
+        """The usual chunk, without parsing it. None for any other."""
+        if self._continuous:
+            found = _USUAL_CHUNK.fullmatch(data)
+            return found[1] + b"}\n\n" if found and data.count(b'"finish_reason"') == 1 else None
+        is_unfinished = data.count(b'"finish_reason"') == data.count(b'"finish_reason":null')
+        return data if is_unfinished and b'"usage"' not in data else None
+
     def feed(self, event: ServerEvent) -> bytes:
         chunk = event.payload
         if "usage" in chunk:
-            if chunk["usage"] and not chunk.get("choices") and not chunk.get("error"):
+            is_extra = not chunk.get("choices") or (self._has_finished and _says_nothing(chunk["choices"]))
+            if chunk["usage"] and is_extra and not chunk.get("error"):
                 if self._include:
                     self._held = [_with_moved_fields(held, event) for held in self._held]
                     return self.release()
@@ -65,6 +77,7 @@ class UsageRemover:
             return self.release() + event.raw  # [DONE] or an error: no usage chunk will come
         if self._held or (self._include and _ends_a_choice(event)):
             self._held.append(event)
+            self._has_finished = not self._continuous  # with running usage, another choice's empty chunk has it too
             return b""
         return event.raw
 
@@ -79,6 +92,14 @@ def _ends_a_choice(event: ServerEvent) -> bool:
         if type(choice) is dict and choice.get("finish_reason"):
             return True
     return False
+
+
+def _says_nothing(choices: Any) -> bool:
+    """Some gateways give the usage chunk an empty choice."""
+    return all(
+        not any(value for key, value in (choice | as_object(choice.get("delta"))).items() if key not in _FRAMING)
+        for choice in as_objects(choices)
+    )
 
 
 def _with_data(event: ServerEvent, data: bytes) -> ServerEvent:

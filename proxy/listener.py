@@ -11,9 +11,11 @@ from aiohttp.http import HttpProcessingError
 
 from seamtap.proxy.address import authority
 from seamtap.proxy.refusals import Refusal
-from seamtap.recordings.errors import SeamtapError, TooLarge
+from seamtap.proxy.uploads import Upload, Uploads
+from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.records import Api
 
+SILENT_SECONDS = 60  # in which a new connection must send the head of a request
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
@@ -25,7 +27,7 @@ def _without_traceback(record: logging.LogRecord) -> bool:
             (type(error).__name__,),
         )
         record.exc_info = None
-    return True
+    return not (record.exc_info and isinstance(record.exc_info[1], Refusal))  # a stalled upload, which was answered
 
 
 _logger = logging.getLogger(__name__)
@@ -48,21 +50,14 @@ def url_of(listening: socket.socket) -> str:
 
 
 async def read_body(request: web.BaseRequest, limit: int) -> bytes:
-    if (request.content_length or 0) > limit:
-        raise TooLarge(f"the body is {request.content_length:,} bytes, over the limit of {limit:,}")
-    if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    pieces, size = [], 0
-    while piece := await request.content.readany():
-        pieces.append(piece)
-        size += len(piece)
-        if size > limit:
-            raise TooLarge(f"the body is over the limit of {limit:,} bytes")
-    return b"".join(pieces)
+    return await Upload(Uploads(), request).read(limit)
 
 
 def refusal_response(refusal: Refusal, api: Api) -> web.Response:
-    return web.Response(status=refusal.status, headers=refusal.headers(), body=refusal.body(api))
+    response = web.Response(status=refusal.status, headers=refusal.headers(), body=refusal.body(api))
+    if refusal.code == "upload_stalled":
+        response.force_close()
+    return response
 
 
 def break_off(request: web.BaseRequest) -> None:
@@ -77,6 +72,7 @@ class Listener:
         self._handler, self._socket = handler, listening
         self._active: set[asyncio.Task[None]] = set()
         self._servers: list[asyncio.Server] = []
+        self._silent: dict[web.RequestHandler, asyncio.TimerHandle] = {}
 
     @property
     def in_flight(self) -> int:
@@ -95,7 +91,16 @@ class Listener:
         await self.accept_on(self._socket)
 
     async def accept_on(self, listening: socket.socket) -> None:
-        self._servers.append(await asyncio.get_running_loop().create_server(self._web, sock=listening, backlog=2048))
+        self._servers.append(await asyncio.get_running_loop().create_server(self._greet, sock=listening, backlog=2048))
+
+    def _greet(self) -> web.RequestHandler:
+        connection = self._web()
+        self._silent[connection] = asyncio.get_running_loop().call_later(SILENT_SECONDS, self._dismiss, connection)
+        return connection
+
+    def _dismiss(self, connection: web.RequestHandler) -> None:
+        del self._silent[connection]
+        connection.force_close()
 
     def _stop_accepting(self) -> None:
         for server in self._servers:
@@ -105,6 +110,8 @@ class Listener:
         task = asyncio.current_task()
         assert task
         self._active.add(task)
+        if timer := self._silent.pop(request.protocol, None):
+            timer.cancel()
         try:
             return await self._handler(request)
         finally:

@@ -11,7 +11,7 @@ from seamtap.analyze.commands.options import stall
 from seamtap.proxy.address import authority
 from seamtap.proxy.budgets import Budget
 from seamtap.proxy.seams import Seams
-from seamtap.proxy.settings import DEFAULT_MAX_BODY_MB, Settings
+from seamtap.proxy.settings import DEFAULT_MAX_BODY_MB, DEFAULT_MAX_IN_FLIGHT_MB, Settings
 from seamtap.recordings.records import MAX_BODY_BYTES
 from seamtap.recordings.terminal import out_option, pairs
 
@@ -72,6 +72,14 @@ _OPTIONS = [
         metavar="N",
         help="The largest request or response.",
     ),
+    click.option(
+        "--max-in-flight-mb",
+        type=click.IntRange(1),
+        default=DEFAULT_MAX_IN_FLIGHT_MB,
+        show_default=True,
+        metavar="N",
+        help="The most that all open requests may hold.",
+    ),
     click.option("--fsync", is_flag=True, help="Wait for the disk on every record, to survive a power cut."),
     click.option("--no-snapshots", is_flag=True, help="Do not ask the server for its identity and /metrics."),
     click.option(
@@ -96,6 +104,7 @@ def proxy_options(command: Command) -> Command:
             ),
             seams=Seams.parse(given.pop("seams"), given.pop("thresholds")),
             max_body_bytes=given.pop("max_body_mb") << 20,
+            max_in_flight_bytes=given.pop("max_in_flight_mb") << 20,
             snapshots=not given.pop("no_snapshots"),
             exclusive_server=given.pop("exclusive_server"),
             client_key=given.pop("client_key", None),

@@ -25,7 +25,7 @@ class Refusal(Exception):
     limit: Limit | None = None
 
     def headers(self) -> dict[str, str]:
-        final = {"x-should-retry": "false"} if self.status < 500 or self.limit else {}
+        final = {"x-should-retry": "false"} if (self.status < 500 and self.status != 408) or self.limit else {}
         return {"content-type": "application/json", **final}
 
     def body(self, api: Api) -> bytes:
@@ -34,3 +34,7 @@ class Refusal(Exception):
             kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
             return msgspec.json.encode({"type": "error", "error": {"type": kind, "message": message}})
         return msgspec.json.encode({"error": {"message": message, "type": self.code, "param": None, "code": self.code}})
+
+
+def cannot_record(error: Exception) -> Refusal:
+    return Refusal(503, "cannot_record", f"this call cannot be recorded, so it is not relayed: {error}")

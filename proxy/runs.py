@@ -2,38 +2,23 @@
 
 import asyncio
 import secrets
+import time
 from collections import OrderedDict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
-from seamtap.proxy.exchange import Exchange
+from seamtap.proxy.live import LiveRun, off_the_loop
 from seamtap.proxy.refusals import Refusal
 from seamtap.proxy.routing import run_name, same_secret
-from seamtap.proxy.seams import Seams, StallWatch
+from seamtap.proxy.seams import Seams
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.pool import StemCache
-from seamtap.recordings.reader import read_run
-from seamtap.recordings.writer import RunWriter
+from seamtap.recordings.writer import RunWriter, starting_afresh
 
 MAX_IDLE_RUNS = 128
-
-
-@dataclass(eq=False)
-class LiveRun:
-    writer: RunWriter
-    in_flight: set[Exchange] = field(default_factory=set)
-    watch: StallWatch | None = None
-
-    @classmethod
-    def of(cls, writer: RunWriter, seams: Seams) -> "LiveRun":
-        run = cls(writer)
-        run.watch_again(seams)
-        return run
-
-    def watch_again(self, seams: Seams) -> None:
-        """Start the stall seams from what is on disk."""
-        self.watch = StallWatch(seams, read_run(self.writer.folder)) if seams.watch_stalls else None
+IDLE_SECONDS = 600  # after which a run is let go, so that it can be compressed
 
 
 class Runs(Protocol):
@@ -76,8 +61,9 @@ class NamedRuns:
     def __init__(self, settings: Settings, labels: dict[str, str]) -> None:
         self._settings, self._labels = settings, labels
         self._slots: dict[str, _Slot] = {}
-        self._idle: OrderedDict[str, None] = OrderedDict()
+        self._idle: OrderedDict[str, float] = OrderedDict()  # since when
         self._stems = StemCache()
+        self.warn: Callable[[str], None] = lambda message: None
 
     def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str:
         return run_name(prefix, headers)
@@ -86,7 +72,7 @@ class NamedRuns:
         slot = self._slots.get(name)
         if slot is None:
             # In a thread, since continuing a long run means reading it.
-            slot = self._slots[name] = _Slot(asyncio.get_running_loop().run_in_executor(None, self._open, name))
+            slot = self._slots[name] = _Slot(off_the_loop(partial(self._open, name)))
             slot.opening.add_done_callback(lambda _: self._retire(name))
         slot.users += 1
         self._idle.pop(name, None)
@@ -97,6 +83,12 @@ class NamedRuns:
         self._retire(name)
 
     def _open(self, name: str) -> LiveRun:
+        opened: list[LiveRun] = []
+        if warning := starting_afresh(self._settings.out / name, lambda: opened.append(self._continue(name))):
+            self.warn(warning)
+        return opened[0]
+
+    def _continue(self, name: str) -> LiveRun:
         writer = RunWriter(self._settings.out, name, fsync=self._settings.fsync, stems=self._stems)
         try:
             writer.start(self._labels, self._settings.recorded())
@@ -112,8 +104,13 @@ class NamedRuns:
         if slot.opening.exception():
             del self._slots[name]
             return
-        self._idle[name] = None
+        self._idle[name] = time.monotonic()
         if len(self._idle) > MAX_IDLE_RUNS:
+            self.close_idle()
+
+    def close_idle(self) -> None:
+        long_ago = time.monotonic() - IDLE_SECONDS
+        while len(self._idle) > MAX_IDLE_RUNS or next(iter(self._idle.values()), long_ago) < long_ago:
             self._slots.pop(self._idle.popitem(last=False)[0]).opening.result().writer.close()
 
     async def close(self) -> None:

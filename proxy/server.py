@@ -60,10 +60,11 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-async def _snapshot_when_idle(server: ServerLog, listener: Listener) -> None:
-    """So that a proxy which is killed, or still running, can be reconciled up to its last quiet moment."""
-    while server.is_worth_asking:
+async def _keep_house(server: ServerLog, listener: Listener, runs: NamedRuns) -> None:
+    while True:
         await asyncio.sleep(_SNAPSHOT_SECONDS)
+        runs.close_idle()
+        # So that a proxy which is killed, or still running, can be reconciled up to its last quiet moment.
         if not listener.in_flight:
             await server.snapshot("between")
 
@@ -84,12 +85,12 @@ async def serve(
         require_writable_set(settings.out)
         runs = NamedRuns(settings, labels or {})
         proxy = Proxy(settings, runs, listening, log_calls=log_calls)
-        signals = stop_signals()
+        runs.warn, signals = proxy.log.warn, stop_signals()
         log_id = uuid.uuid4().hex
         server = ServerLog(settings, settings.out / names.SERVERS / f"{log_id}.jsonl", log_id)
         await server.snapshot("start")
         await proxy.listener.start()
-        watching = asyncio.create_task(_snapshot_when_idle(server, proxy.listener))
+        watching = asyncio.create_task(_keep_house(server, proxy.listener, runs))
         try:
             proxy.indexer.touch_all()
             gc.freeze()  # what was imported never becomes garbage, so no collection needs to visit it

@@ -10,6 +10,7 @@ from seamtap.proxy.seams import Seams
 from seamtap.recordings.errors import WrongUsage
 
 DEFAULT_MAX_BODY_MB = 128
+DEFAULT_MAX_IN_FLIGHT_MB = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,7 @@ class Settings:
     seams: Seams = field(default_factory=Seams)
     refusal_status: int = 401  # agents retry a 429 or a 400 for minutes, and stop on a 401 within seconds
     max_body_bytes: int = DEFAULT_MAX_BODY_MB << 20
+    max_in_flight_bytes: int = DEFAULT_MAX_IN_FLIGHT_MB << 20
     fsync: bool = False
     client_key: str | None = field(default=None, repr=False)
     upstream_key: str | None = field(default=None, repr=False)

@@ -14,8 +14,10 @@ from seamtap.recordings.records import Moment, Server, now
 
 _SECONDS = 2
 _MAX_ENTRIES = 200
+_MAX_SAMPLES = 10_000  # vLLM has six for each engine
 _KEPT_METRICS = re.compile(
     r"^(?:vllm:(?:(?:prompt_tokens|generation_tokens)_(?:total|created)|num_requests_(?:running|waiting))"
+    r"|sglang:(?:(?:prompt|generation)_tokens_total|num_running_reqs)"
     r"|llamacpp:(?:prompt_tokens_total|tokens_predicted_total|requests_processing)|process_start_time_seconds)"
     r"[{ ][^\r\n]{1,1000}",
     re.M,
@@ -49,7 +51,8 @@ class ServerLog:
             {key: model[key] for key in ("id", "owned_by", "root") if as_text(model.get(key))}
             for model in models_in(listing or b"")[:_MAX_ENTRIES]
         ]
-        metrics = _KEPT_METRICS.findall((exposition or b"").decode(errors="replace"))[:_MAX_ENTRIES]
+        metrics = _KEPT_METRICS.findall((exposition or b"").decode(errors="replace"))
+        metrics *= len(metrics) <= _MAX_SAMPLES  # a sum of some of them would be a false count
         is_vllm = any(line.startswith("vllm:") for line in metrics)
         version = as_text(as_object(parse(await get("/version") or b"")).get("version")) if is_vllm else ""
         self.is_worth_asking = bool(metrics) or exposition is None or bool(self.latest and self.latest.metrics)

@@ -56,8 +56,9 @@ class Reply(asyncio.Protocol):
         self.shortcut: Callable[[bytes], bool] | None = None
         self._method = method
         self._loop = asyncio.get_running_loop()
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
+        self.on_body = self._chunks.append  # for the parser
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._buffered = self._head_size = 0
         self._waiter: asyncio.Future[None] | None = None
         self._transport: asyncio.Transport
@@ -76,7 +77,8 @@ class Reply(asyncio.Protocol):
         """The body bytes that have arrived. Empty at the end, and when the time is up."""
         if not self._chunks and not self.is_over:
             await self.wait(until)
-        data, self._chunks = b"".join(self._chunks), []
+        data = b"".join(self._chunks)
+        self._chunks.clear()
         if self._buffered > _MAX_BUFFERED and not self.is_over:
             self._transport.resume_reading()
         self._buffered = 0
@@ -94,6 +96,7 @@ class Reply(asyncio.Protocol):
     def _end(self, failure: str | None) -> None:
         if not self.is_over:
             self.is_over, self.failure = True, failure
+            self._chunks = self._chunks.copy()  # whatever the parser adds from now on is no part of this reply
             self._wake()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -110,14 +113,17 @@ class Reply(asyncio.Protocol):
             self._head_size += len(data)
             if self._head_size > _MAX_HEAD:
                 self._end("its headers are too large")
-        elif self._chunks and not self.is_over:
+        elif (chunks := self._chunks) and not self.is_over:
             if self.shortcut:
-                data, self._chunks, self._buffered = b"".join(self._chunks), [], 0
+                data = b"".join(chunks)
+                chunks.clear()
                 if self.shortcut(data):
                     return
                 self.shortcut = None
-            elif self._buffered > _MAX_BUFFERED:
-                self._transport.pause_reading()
+            else:
+                self._buffered += len(data)
+                if self._buffered > _MAX_BUFFERED:
+                    self._transport.pause_reading()
             self._wake()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -142,11 +148,6 @@ class Reply(asyncio.Protocol):
         self._wake()
         if self._method == "HEAD":
             self._end(None)
-
-    def on_body(self, data: bytes) -> None:
-        if not self.is_over:
-            self._chunks.append(data)
-            self._buffered += len(data)
 
     def on_message_complete(self) -> None:
         if self.status:
@@ -175,7 +176,7 @@ class Upstream:
     async def send(self, method: str, target: str, headers: Headers, body: bytes = b"") -> Reply:
         """Send one request, once. Returns when the response's headers have come; the caller closes it."""
         address = self.address
-        lines = [f"{method} {address.prefix}{target} HTTP/1.1", f"Host: {address.authority}"]
+        lines = [f"{method} {address.target(target)} HTTP/1.1", f"Host: {address.authority}"]
         lines += [f"{name}: {value}" for name, value in self._with_key(headers)]
         if body or method not in ("GET", "HEAD", "OPTIONS", "DELETE"):
             lines.append(f"Content-Length: {len(body)}")

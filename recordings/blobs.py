@@ -11,14 +11,14 @@ from seamtap.recordings.records import MAX_BODY_BYTES, Blob, Packed
 _BLOCK = 1 << 18
 
 
-def _gzip(data: bytes | bytearray) -> bytes:
+def _gzip(data: bytes | bytearray | memoryview) -> bytes:
     return zlib.compress(data, level=1, wbits=31)
 
 
-def pack(data: bytes, text_up_to: int) -> Blob:
+def pack(data: bytes | memoryview, text_up_to: int) -> Blob:
     if len(data) <= text_up_to:
         try:
-            return data.decode()
+            return str(data, "utf-8")
         except UnicodeDecodeError:
             pass
     return Packed(_gzip(data))

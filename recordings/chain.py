@@ -39,9 +39,9 @@ def link(chain: str, content: bytes | memoryview) -> str:
 
 def seal(record: Record, chain: str) -> tuple[bytes, str]:
     """The line that stores `record` after `chain`, and the new chain value."""
-    content = _encode(record)[:-1]
-    chain = link(chain, content)
-    return content + SEAL % chain.encode(), chain
+    content = _encode(record)
+    chain = link(chain, memoryview(content)[:-1])
+    return b"".join((memoryview(content)[:-1], SEAL % chain.encode())), chain
 
 
 def follow(chain: str, line: bytes) -> str | None:

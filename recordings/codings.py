@@ -1,10 +1,10 @@
 """HTTP content codings. Bodies are relayed and stored as they came; they are decoded only to be read."""
 
-import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
 
+from seamtap.recordings.compressed import zstd
 from seamtap.recordings.errors import TooLarge
 
 _Step = Callable[[bytes, int], bytes]  # more input and a cap, to the output so far
@@ -24,11 +24,6 @@ def _brotli() -> _Step:
 
 
 def _zstd() -> _Step:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
     state = zstd.ZstdDecompressor()
 
     def step(data: bytes, cap: int) -> bytes:

@@ -1,5 +1,6 @@
-"""seamtap import and index."""
+"""seamtap import, index and compress."""
 
+import contextlib
 from pathlib import Path
 
 import click
@@ -7,7 +8,7 @@ import click
 from seamtap.recordings import names
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.imports import FORMATS
-from seamtap.recordings.reader import RecordingSet
+from seamtap.recordings.reader import RecordingSet, attempt_folders
 from seamtap.recordings.terminal import counted, out_option, pairs, say, warn
 
 
@@ -47,4 +48,26 @@ def rebuild_index(folder: Path) -> None:
     say(f"Rebuilt {folder / names.INDEX}")
 
 
-COMMANDS = [import_, rebuild_index]
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def compress(folder: Path) -> None:
+    """Compress every run that no writer holds. Every command still reads them, and published claims still hold."""
+    from seamtap.recordings import index
+    from seamtap.recordings.compressing import compress_run
+
+    recordings = RecordingSet(folder)
+    with click.get_current_context().obj.for_runs() as pool:
+        results = list(pool(compress_run, [*recordings.folders, *attempt_folders(folder)]))
+    if not recordings.is_one_run:
+        with contextlib.suppress(SeamtapError):  # the next command to read the set catches up
+            index.refresh(folder)
+    done = [each for each in results if each.plain_bytes]
+    before, after = sum(each.plain_bytes for each in done), sum(each.compressed_bytes for each in done)
+    say(f"Compressed {counted(len(done), 'run')}" + f", from {before:,} to {after:,} bytes" * bool(done))
+    if held := [each.run for each in results if each.is_held]:
+        say(f"note: left {counted(len(held), 'run')} that a writer holds, such as {held[0]}")
+    if problems := [each.problem for each in results if each.problem]:
+        raise SeamtapError(f"{counted(len(problems), 'run')} could not be compressed: {'; '.join(problems[:10])}")
+
+
+COMMANDS = [import_, rebuild_index, compress]

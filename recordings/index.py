@@ -13,9 +13,10 @@ import msgspec
 from seamtap.recordings import names
 from seamtap.recordings.chain import SEAL, SEAL_SIZE, ChainReader, Position
 from seamtap.recordings.columns import columns_of, picked
+from seamtap.recordings.compressed import SUFFIX, open_either
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.logfile import read_records
-from seamtap.recordings.reader import evidence_files, read_run, run_folders
+from seamtap.recordings.reader import read_run, run_folders
 from seamtap.recordings.records import Request, Response
 from seamtap.recordings.rows import (
     RequestColumns,
@@ -137,7 +138,9 @@ class _Index:
 
     def catch_up(self, folder: Path) -> None:
         name, wire = folder.name, folder / names.WIRE
-        files = {path.name: ((stat := path.stat()).st_size, stat.st_mtime_ns) for path in evidence_files(folder)}
+        with os.scandir(folder) as entries:
+            stored = (each for each in entries if each.name.endswith((".jsonl", SUFFIX)))
+            files = {each.name: ((stat := each.stat()).st_size, stat.st_mtime_ns) for each in stored}
         progress = self._progress(name)
         if files == progress.files:
             return
@@ -164,8 +167,8 @@ class _Index:
 
 def _only_grew(wire: Path, progress: _Progress, files: dict[str, tuple[int, int]]) -> bool:
     before, after = progress.files.get(names.WIRE, (0, 0)), files.get(names.WIRE, (0, 0))
-    if before == after or not progress.position.offset:
+    if not progress.position.offset or before == after != (0, 0):
         return True
-    with wire.open("rb") as file:
+    with open_either(wire) as file:
         file.seek(progress.position.offset - SEAL_SIZE)
         return after[0] > before[0] and file.read(SEAL_SIZE) == SEAL % progress.position.chain.encode()

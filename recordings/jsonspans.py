@@ -8,6 +8,7 @@ import msgspec
 from seamtap.recordings.jsonvalues import parse
 
 MAX_ITEMS = 1_000_000  # past this many commas a text is left uncut, since each item costs memory
+_PIECE = 2 * MAX_ITEMS
 
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -28,13 +29,14 @@ def _masked(text: bytes) -> bytes:
     return _SURROGATE.sub(rb"\\u00", text).replace(b"NaN", b"0  ").replace(b"Infinity", b"0       ")
 
 
-def _too_many_items(text: bytes) -> bool:
-    return len(text) > 2 * MAX_ITEMS and text.count(b",") > MAX_ITEMS
+def _has_too_many(mark: bytes, text: bytes, start: int, end: int) -> bool:
+    """A piece at a time, so that other threads get their turn."""
+    return sum(text.count(mark, at, min(at + _PIECE, end)) for at in range(start, end, _PIECE)) > MAX_ITEMS
 
 
 def members(text: bytes) -> dict[str, Member] | None:
     """The members of an object, in order. None if `text` is not an object, or repeats a key."""
-    if len(text) > 2 * MAX_ITEMS and text.count(b'":') > MAX_ITEMS:
+    if len(text) > _PIECE and _has_too_many(b'":', text, 0, len(text)):
         return None
     try:
         try:
@@ -56,13 +58,13 @@ def members(text: bytes) -> dict[str, Member] | None:
 
 def elements(text: bytes, start: int, end: int) -> list[tuple[int, int]]:
     """The spans of the elements of the array at text[start:end], which `members` found."""
-    array = text[start:end]
-    if _too_many_items(array):
+    array = memoryview(text)[start:end]
+    if end - start > _PIECE and _has_too_many(b",", text, start, end):
         return []
     try:
         values = _decode_array(array)
     except ValueError:
-        values = _decode_array(_masked(array))
+        values = _decode_array(_masked(bytes(array)))
     spans = []
     for value in values:
         gap = _GAP.match(text, start)

@@ -1,19 +1,23 @@
 """One append-only, hash-chained file on disk."""
 
+import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Self
 
 from seamtap import __version__
 from seamtap.recordings.chain import SEAL_SIZE, TEAR_MARK, ChainReader, seal, stated_link, vouch_for
+from seamtap.recordings.compressed import compressed_form, exists, open_either
 from seamtap.recordings.errors import DamagedRecording, RunLocked, SeamtapError
 from seamtap.recordings.names import WIRE
 from seamtap.recordings.records import FORMAT, Evidence, FileKind, Header, Record, now
 
 MAX_LINE_BYTES = 1 << 30
 _USUAL_LINE_BYTES = 16 << 20
+_LOCK_SECONDS = 0.5  # `compress` holds a lock for an instant, and is waited for
 
 
 def lines_of(file: IO[bytes]) -> Iterator[bytes]:
@@ -40,7 +44,7 @@ def _rest_of_line(file: IO[bytes]) -> int:
 
 def read_records(path: Path, reader: ChainReader) -> Iterator[Record]:
     """The records of `path` from the reader's position on."""
-    with path.open("rb", buffering=1 << 18) as file:
+    with open_either(path) as file:
         file.seek(reader.position.offset)
         yield from reader.read(lines_of(file))
 
@@ -52,7 +56,7 @@ def make_private_folder(folder: Path) -> None:
 
 def require_writable_set(root: Path) -> None:
     """Create the folder that runs go into, or say why not, before any agent is started."""
-    if (root / WIRE).exists():
+    if exists(root / WIRE):
         raise SeamtapError(f"{root} is one run's folder; give the folder that holds the runs")
     try:
         make_private_folder(root)
@@ -63,10 +67,26 @@ def require_writable_set(root: Path) -> None:
         raise SeamtapError(f"cannot record into {root}: it is not writable")
 
 
+def sync_file(descriptor: int) -> None:
+    """On macOS, fsync stops at the disk's own cache. Some of its file systems offer nothing better."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
+
+
+def is_at(descriptor: int, path: str | Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError:
+        return False
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_file(descriptor)
     finally:
         os.close(descriptor)
 
@@ -79,10 +99,29 @@ def release(descriptor: int) -> None:
         os.close(descriptor)
 
 
+def _open_locked(path: Path, waits: bool) -> int:
+    until = time.monotonic() + _LOCK_SECONDS
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+            if is_at(descriptor, path):  # it may have been compressed before the lock was ours
+                descriptor, ours = -1, descriptor
+                return ours
+        except BlockingIOError:
+            if time.monotonic() > until:
+                raise RunLocked(f"{path} is locked: another process is recording this run") from None
+            time.sleep(0.02)
+        finally:
+            if descriptor >= 0:
+                os.close(descriptor)
+
+
 class LogFile:
     """The one writer of a file. It creates the file, or continues it after passing its records to `replay`.
 
-    Writers that `take_turns` each hold the file for a moment: one waits for the lock, and reads only the last seal.
+    Writers that `take_turns` each hold the file for a moment. One waits for the lock and, unless it has a `replay`,
+    reads only the last seal.
     """
 
     def __init__(
@@ -91,23 +130,27 @@ class LogFile:
         kind: FileKind,
         run_id: str,
         evidence: Evidence,
-        replay: Callable[[Record], None] = lambda record: None,
+        replay: Callable[[Record], None] | None = None,
         *,
         take_turns: bool = False,
     ) -> None:
-        self.path = path
+        self.path, self._name = path, str(path)
         self.run_id = run_id
-        self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
+        self._descriptor = _open_locked(path, take_turns)
         try:
-            self._lock(take_turns)
-            if take_turns and (chain := self._last_seal()):
+            status = os.fstat(self._descriptor)
+            self._identity, self._size = (status.st_ino, status.st_dev), status.st_size
+            if compressed_form(path).exists():
+                self._unpack()
+            if take_turns and not replay and (chain := self._last_seal()):
                 self.chain, self._torn = chain, b""
                 return
             reader = ChainReader(str(path))
             for record in read_records(path, reader):
                 if isinstance(record, Header):
                     self.run_id = record.id
-                replay(record)
+                if replay:
+                    replay(record)
             self.chain = reader.position.chain
             self._torn = bytes(reader.tail)
             if not reader.position.has_header:
@@ -116,15 +159,29 @@ class LogFile:
             self.close()
             raise
 
-    def _last_seal(self) -> str | None:
-        size = os.fstat(self._descriptor).st_size
-        return stated_link(os.pread(self._descriptor, SEAL_SIZE, max(size - SEAL_SIZE, 0)))
+    def _unpack(self) -> None:
+        """Add what only the compressed form has, and then remove that."""
+        self._torn = b""
+        with open_either(self.path) as whole:
+            whole.seek(self._size)
+            while block := whole.read(1 << 20):
+                self._write(block)
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            os.fchmod(self._descriptor, compressed_form(self.path).stat().st_mode & 0o777 | 0o600)
+        self.sync()
+        sync_folder(self.path.parent)
+        compressed_form(self.path).unlink(missing_ok=True)
 
-    def _lock(self, waits: bool) -> None:
+    def _last_seal(self) -> str | None:
+        return stated_link(os.pread(self._descriptor, SEAL_SIZE, max(self._size - SEAL_SIZE, 0)))
+
+    def is_in_place(self) -> bool:
+        """False once it has been deleted, moved, replaced, cut short or written to by anybody else."""
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise RunLocked(f"{self.path} is locked: another process is recording this run") from None
+            status = os.stat(self._name)
+        except OSError:
+            return False
+        return status.st_size == self._size and (status.st_ino, status.st_dev) == self._identity
 
     def append(self, record: Record) -> None:
         """Hand one line to the kernel. After an OSError the record is not stored, and the file stays usable."""
@@ -149,12 +206,16 @@ class LogFile:
         except OSError:
             self._torn += data[:written]
             raise
+        finally:
+            self._size += written
 
     def sync(self) -> None:
-        os.fsync(self._descriptor)
+        sync_file(self._descriptor)
 
     def close(self) -> None:
-        release(self._descriptor)
+        if self._descriptor >= 0:
+            descriptor, self._descriptor, self._size = self._descriptor, -1, -1
+            release(descriptor)
 
     def __enter__(self) -> Self:
         return self

@@ -1,16 +1,19 @@
 """From a response's bytes to its plain fields. The proxy runs this live; `check` runs it again on the stored bytes."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from seamtap.recordings.codings import Decoder, is_identity, is_known
 from seamtap.recordings.dialects import METER_VERSION, dialect_for
 from seamtap.recordings.jsonspans import Member, member_value
-from seamtap.recordings.jsonvalues import as_object, as_text, parse, well_formed
-from seamtap.recordings.records import MAX_BODY_BYTES, Api, Ending, Outcome
+from seamtap.recordings.jsonvalues import as_text, well_formed
+from seamtap.recordings.records import MAX_BODY_BYTES, Api, Ending, Outcome, Request
 from seamtap.recordings.sse import EventSplitter, ServerEvent
 
 _MAX_ERROR_BYTES = 2000
+_STORED_RESPONSE = re.compile(r"/responses/([^/?]+)(?:/cancel)?(?:\?|$)")
 
 
 def request_fields(body: bytes, members: dict[str, Member]) -> tuple[str | None, bool]:
@@ -49,6 +52,10 @@ class Meter:
             return []
         return self._read(self._splitter.feed(data))
 
+    @property
+    def is_between_events(self) -> bool:
+        return self.is_stream and not self._decoder and self._splitter.is_empty
+
     def flush(self) -> list[ServerEvent]:
         """No more bytes will come."""
         if self.is_stream:
@@ -58,7 +65,7 @@ class Meter:
             self.is_stream = True
             self._read(self._splitter.feed(body) + self._splitter.flush())
         elif body:
-            self.dialect.read_whole(as_object(parse(body)))
+            self.dialect.read_plain(body)
         if self._failed and self.dialect.error is None:
             self.dialect.error = body[:_MAX_ERROR_BYTES].decode(errors="replace").strip() or None
         return []
@@ -83,13 +90,13 @@ class Meter:
     def fields(self, end: Ending) -> dict[str, Any]:
         """The fields of a response record that follow from its body and its ending."""
         dialect, outcome = self.dialect, self.outcome(end)
-        usage = dialect.usage()
+        usage, reply = dialect.usage(), dialect.reply()
         if usage.prompt is None and usage.completion is None:
             state = "unknown"
         elif (
             usage.prompt is not None and usage.completion is not None and dialect.usage_is_final(outcome == "complete")
         ):
-            state = "final"
+            state = "final" if dialect.is_believable(usage, reply) else "partial"
         else:
             state = "partial"
         return {
@@ -102,6 +109,23 @@ class Meter:
             "cache_write_tokens": usage.cache_write,
             "reasoning_tokens": usage.reasoning,
             "model": well_formed(dialect.model) or None,
-            "reply": dialect.reply(),
+            "reply": reply,
+            "pending": dialect.pending,
             "error": dialect.error and well_formed(dialect.error[:_MAX_ERROR_BYTES]),
         }
+
+
+def settled_by(request: Request, pending: Mapping[str, int]) -> int | None:
+    """The call whose background response this request fetches or cancels, if its counts are still owed."""
+    found = _STORED_RESPONSE.search(request.path) if pending and request.api == "other" else None
+    return pending.get(unquote(found[1])) if found else None
+
+
+def background_counts(body: bytes, status: int | None, headers: Mapping[str, str], end: Ending) -> dict[str, Any]:
+    """The fields with its counts, once a background response has ended."""
+    meter = Meter("responses", status, headers, version=2)
+    meter.feed(body)
+    meter.flush()
+    fields = meter.fields(end)
+    counts = {name: value for name, value in fields.items() if name == "usage" or name.endswith("_tokens")}
+    return {} if counts["usage"] == "unknown" else counts

@@ -6,6 +6,7 @@ Each message is kept once instead, and a body is a list of the slices and the te
 
 import hashlib
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,19 +46,24 @@ class StemCache:
     def __init__(self, max_bytes: int = 24 << 20, max_stems: int = 256) -> None:
         self._stems: list[_Stem] = []
         self._bytes, self._max_bytes, self._max_stems = 0, max_bytes, max_stems
+        self._lock = threading.Lock()
 
     def take(self, pool: object, body: bytes) -> _Stem | None:
-        for stem in reversed(self._stems):
-            if stem.pool is pool and body.startswith(stem.prefix):
-                self._remove(stem)
-                return stem
+        with self._lock:
+            for stem in reversed(self._stems):
+                if stem.pool is pool and body.startswith(stem.prefix):
+                    self._remove(stem)
+                    return stem
         return None
 
     def put(self, stem: _Stem) -> None:
-        self._stems.append(stem)
-        self._bytes += _held_bytes(stem)
-        while self._bytes > self._max_bytes or len(self._stems) > self._max_stems:
-            self._remove(self._stems[0])
+        if _held_bytes(stem) > self._max_bytes:
+            return  # it would only push out everybody else's
+        with self._lock:
+            self._stems.append(stem)
+            self._bytes += _held_bytes(stem)
+            while self._bytes > self._max_bytes or len(self._stems) > self._max_stems:
+                self._remove(self._stems[0])
 
     def _remove(self, stem: _Stem) -> None:
         self._stems.remove(stem)
@@ -77,7 +83,7 @@ class Outline(NamedTuple):
 def outline(body: bytes, stem: _Stem | None = None) -> Outline | None:
     """Where to cut `body`, past the stem if there is one. None if it is not a JSON object."""
     # The stem's messages are known to be valid, so an empty object stands in for them all.
-    text = stem.opening + b"{}" + body[len(stem.prefix) :] if stem else body
+    text = b"".join((stem.opening, b"{}", memoryview(body)[len(stem.prefix) :])) if stem else body
     known = len(stem.opening) + 2 if stem else 0
     shift = len(body) - len(text)
     found = jsonspans.members(text)
@@ -101,6 +107,17 @@ def outline(body: bytes, stem: _Stem | None = None) -> Outline | None:
             histories.append((place(spans[0][0]), place(spans[-1][1])))
     placed = {name: Member(place(key), place(start), place(end)) for name, (key, start, end) in found.items()}
     return Outline(placed, cuts, histories[0] if histories else None)
+
+
+class CutBody(NamedTuple):
+    """A body that has been cut, hashed and packed, which is nearly all of the work of storing it."""
+
+    body: bytes
+    shape: Outline
+    stem: _Stem | None
+    slices: list[tuple[bytes, Blob | None]]  # each cut's digest and, unless the pool had it then, its blob
+    sha256: str
+    history_digest: "hashlib._Hash | None"  # of the body up to the end of its history
 
 
 class Pool:
@@ -131,43 +148,52 @@ class Pool:
 
     def store(self, body: bytes) -> tuple[Body, dict[str, Member]]:
         """The body's stored form, and its top-level members (none if it is not a JSON object)."""
+        cut = self.cut(body)
+        return self.take(cut), cut.shape.members
+
+    def cut(self, body: bytes) -> CutBody:
+        """It changes nothing, so any thread may do it while the pool is in use."""
         stem = self._stems.take(self._identity, body)
         shape = outline(body, stem)
         if shape is None and stem:
             stem, shape = None, outline(body)
         if shape is None or not _gaps_are_text(body, shape.cuts, len(stem.prefix) if stem else 0):
-            whole: list[str | Slices] = [Slices([(number := self._number(body), number)])] if body else []
-            return Body(len(body), hashlib.sha256(body).hexdigest(), whole), shape.members if shape else {}
-        return self._slice(body, shape, stem), shape.members
+            stem, shape = None, Outline(shape.members if shape else {}, [Cut(0, len(body), False)] * bool(body), None)
+        view, slices = memoryview(body), []
+        for start, end, _ in shape.cuts:
+            name = hashlib.sha256(piece := view[start:end]).digest()
+            slices.append((name, None if name in self._numbers else pack(piece, _TEXT_UP_TO)))
+        hashed, digest, history_digest = (
+            len(stem.prefix) if stem else 0,
+            stem.digest if stem else hashlib.sha256(),
+            None,
+        )
+        if shape.history:
+            digest.update(view[hashed : shape.history[1]])
+            hashed, history_digest = shape.history[1], digest.copy()
+        digest.update(view[hashed:])
+        return CutBody(body, shape, stem, slices, digest.hexdigest(), history_digest)
 
-    def _slice(self, body: bytes, shape: Outline, stem: _Stem | None) -> Body:
-        view = memoryview(body)
-        position = hashed = len(stem.prefix) if stem else 0
-        digest = stem.digest if stem else hashlib.sha256()
+    def take(self, cut_body: CutBody) -> Body:
+        body, shape, stem, slices, sha256, history_digest = cut_body
+        if stem and stem.pool is not self._identity:  # its numbers were taken back meanwhile
+            return self.take(self.cut(body))
+        position = len(stem.prefix) if stem else 0
         parts = _copy(stem.parts) if stem else []
         stem_parts = stem.parts if stem else []
-        for cut in shape.cuts:
-            _add(parts, body[position : cut.start].decode(), self._number(body[cut.start : cut.end]), cut)
+        for cut, (name, blob) in zip(shape.cuts, slices, strict=True):
+            if (number := self._numbers.get(name)) is None:
+                self._remember(name, number := self._written + len(self.unwritten))
+                self.unwritten.append(blob or pack(body[cut.start : cut.end], _TEXT_UP_TO))
+            _add(parts, body[position : cut.start].decode(), number, cut)
             position = cut.end
             if shape.history and position == shape.history[1]:
                 stem_parts = _copy(parts)
         parts.append(body[position:].decode())
-        if shape.history:
+        if shape.history and history_digest:
             first, last = shape.history
-            digest.update(view[hashed:last])
-            hashed = last
-            self._stems.put(_Stem(self._identity, view[:last], body[:first], digest.copy(), stem_parts))
-        digest.update(view[hashed:])
-        return Body(len(body), digest.hexdigest(), parts)
-
-    def _number(self, piece: bytes) -> int:
-        digest = hashlib.sha256(piece).digest()
-        number = self._numbers.get(digest)
-        if number is None:
-            number = self._written + len(self.unwritten)
-            self.unwritten.append(pack(piece, _TEXT_UP_TO))
-            self._remember(digest, number)
-        return number
+            self._stems.put(_Stem(self._identity, memoryview(body)[:last], body[:first], history_digest, stem_parts))
+        return Body(len(body), sha256, parts if parts[0] else parts[1:-1])  # only an uncut body has no text first
 
     def _remember(self, digest: bytes, number: int) -> None:
         if len(self._numbers) >= MAX_REMEMBERED_SLICES:

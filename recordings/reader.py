@@ -10,8 +10,9 @@ from typing import IO, Any
 
 from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
-from seamtap.recordings.chain import ChainReader
+from seamtap.recordings.chain import ChainReader, Position
 from seamtap.recordings.codings import decode_body
+from seamtap.recordings.compressed import exists, open_either, plain_name
 from seamtap.recordings.errors import DamagedRecording, SeamtapError, WrongUsage
 from seamtap.recordings.jsonvalues import Json, as_object, parse
 from seamtap.recordings.logfile import lines_of
@@ -27,6 +28,7 @@ from seamtap.recordings.records import (
     Grade,
     Header,
     Late,
+    Loss,
     Outcome,
     Patch,
     Record,
@@ -114,6 +116,7 @@ class Run:
     snapshots: list[Server] = field(default_factory=list)
     wire_chains: dict[str, int] = field(default_factory=dict, repr=False)  # the line at which each value was reached
     seals: dict[str, str] = field(default_factory=dict, repr=False)  # each file's last chain value: a digest of it
+    positions: dict[str, Position] = field(default_factory=dict, repr=False)  # how far each file was read
     grade_places: list[tuple[str, int]] = field(default_factory=list, repr=False)  # each grade's file and line
 
     @property
@@ -156,7 +159,7 @@ def case_id(run: Run) -> str:
 
 
 def evidence_files(folder: Path) -> list[Path]:
-    """A run's JSONL files, in the order they are read."""
+    """A run's JSONL files, in the order they are read. One that is compressed is given by its plain name."""
     try:
         with os.scandir(folder) as entries:
             return [folder / name for name in in_reading_order(entry.name for entry in entries if entry.is_file())]
@@ -166,7 +169,7 @@ def evidence_files(folder: Path) -> list[Path]:
 
 def in_reading_order(files: Iterable[str]) -> list[str]:
     """Those of a run's files that hold records."""
-    present = set(files)
+    present = set(map(plain_name, files))
     grades = sorted(name for name in present if fnmatchcase(name, names.GRADES) and "/" not in name)
     return [name for name in (names.WIRE, names.RUN, names.SERVER) if name in present] + grades
 
@@ -188,7 +191,7 @@ def folder_name(folder: Path) -> str:
 
 
 def open_file(path: Path) -> IO[bytes]:
-    return path.open("rb", buffering=1 << 18)
+    return open_either(path)
 
 
 def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:
@@ -210,7 +213,7 @@ def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[byt
                     run.wire_chains[reader.position.chain] = reader.position.line
                 if isinstance(record, Torn):
                     run.warnings.append(f"{path}, line {reader.position.line - 1}: a write was interrupted here")
-        run.seals[name] = reader.position.chain
+        run.seals[name], run.positions[name] = reader.position.chain, reader.position
         if reader.tail:
             run.warnings.append(
                 f"{path}, line {reader.position.line + 1}: the last line is torn "
@@ -227,9 +230,13 @@ def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainRe
             raise DamagedRecording(f"{reader.name}, line {line}: {what}")
         pool += record.pool
         run.calls.append(Call(record, pool, line))
+    elif isinstance(record, Loss):
+        what = "the file was deleted, replaced or cut short while it was being recorded"
+        run.warnings.append(f"{reader.name}, line {line}: it lacks {record.calls:,} earlier calls, because {what}")
     elif isinstance(record, _OF_A_CALL):
         call = run.calls[record.call - 1] if 1 <= record.call <= len(run.calls) else None
-        if call and isinstance(record, Response) and call.response is None:
+        is_due = not isinstance(record, Response) or not record.settles or record.settles in run.tally.pending.values()
+        if call and is_due and isinstance(record, Response) and call.response is None:
             call.response, call.response_line = record, line
         elif call and isinstance(record, Late) and call.response:
             call.late.append(record.body)
@@ -257,7 +264,7 @@ def _add_statement(run: Run, record: Record, file: str, line: int) -> None:
 
 
 def is_run_folder(folder: Path) -> bool:
-    return os.path.isfile(f"{folder}/{names.WIRE}") or os.path.isfile(f"{folder}/{names.RUN}")
+    return exists(f"{folder}/{names.WIRE}") or exists(f"{folder}/{names.RUN}")
 
 
 def run_folders(root: Path) -> list[Path]:

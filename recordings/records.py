@@ -9,7 +9,7 @@ FORMAT = 1
 MAX_BODY_BYTES = 256 << 20  # what the format can hold; the proxy's own cap is at most this
 CLOSING_MESSAGES = "closing_messages"  # the event that keeps what followed an imported run's last call
 
-Api = Literal["chat", "completions", "responses", "messages", "embeddings", "other"]
+Api = Literal["chat", "completions", "responses", "messages", "embeddings", "generate", "other"]
 Outcome = Literal["complete", "client_aborted", "upstream_error", "refused", "lost"]
 UsageState = Literal["final", "partial", "unknown"]
 Ending = Literal["finished", "client_left", "server_dropped", "no_response", "too_large", "refused", "proxy_stopped"]
@@ -50,10 +50,11 @@ class Body(Struct):
     parts: list[str | Slices]
 
 
-class ToolCall(Struct):
+class ToolCall(Struct, omit_defaults=True):
     id: str
     name: str
     arguments: str  # as the model wrote them, so not always JSON
+    by_server: bool = False  # the server ran it, so the agent owes no result
 
 
 class Choice(Struct, omit_defaults=True):
@@ -129,6 +130,8 @@ class Response(Line, tag="response"):
     limit: Limit | None = None
     headers: dict[str, str] = {}
     body: Blob = ""
+    pending: str | None = None  # the id of a response that goes on in the background
+    settles: Count | None = None  # the call whose background response this one fetched, with its counts
     meter: int = 1  # the version of the rules by which the plain fields were read from the body
 
 
@@ -137,6 +140,15 @@ class Late(Line, tag="late"):
 
     call: Count
     body: Blob
+
+
+class Loss(Line, tag="loss"):
+    """The proxy had recorded calls of this run that its file no longer has."""
+
+    time: Time
+    calls: Count
+    prompt_tokens: Count
+    completion_tokens: Count
 
 
 class Start(Line, tag="start"):
@@ -248,5 +260,19 @@ class Graded(Line, tag="graded"):
 
 
 Record = (
-    Header | Torn | Request | Response | Late | Start | End | Event | Stated | Patch | Grade | Server | Began | Graded
+    Header
+    | Torn
+    | Request
+    | Response
+    | Late
+    | Loss
+    | Start
+    | End
+    | Event
+    | Stated
+    | Patch
+    | Grade
+    | Server
+    | Began
+    | Graded
 )

@@ -145,7 +145,8 @@ def run_columns(run: Run, tally: Tally) -> RunTotals:
         is_whole = stated.tokens is not None or None not in (stated.prompt_tokens, stated.completion_tokens)
         tokens = add_known(stated.prompt_tokens, stated.completion_tokens) if stated.tokens is None else stated.tokens
     else:
-        is_whole = tokens is not None and not tally.unmetered_calls and not (stated and _leaves_out(stated, totals))
+        lacks_some = tally.unmetered_calls or any(tally.gone) or (stated and _leaves_out(stated, totals))
+        is_whole = tokens is not None and not lacks_some
     return {
         "run": run.name,
         "labels": run.labels,

@@ -37,6 +37,10 @@ class EventSplitter:
     def __init__(self) -> None:
         self._buffer = bytearray()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._buffer
+
     def feed(self, data: bytes) -> list[ServerEvent]:
         if not self._buffer and b"\r" not in data:
             *whole, rest = data.split(b"\n\n")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from seamtap.recordings.records import Record, Request, Response
+from seamtap.recordings.records import Loss, Record, Request, Response
 
 
 def add_known(total: int | None, count: int | None) -> int | None:
@@ -24,6 +24,8 @@ class Tally(Struct):
     completion: int | None = None
     cached: int | None = None
     unanswered: set[int] = set()
+    pending: dict[str, int] = {}  # the calls whose responses go on in the background, by those responses' ids
+    gone: tuple[int, int, int] = (0, 0, 0)  # the calls, prompt and completion tokens that its file has lost
 
     def add(self, record: Record) -> None:
         if isinstance(record, Request) and record.api != "other":
@@ -37,9 +39,27 @@ class Tally(Struct):
                 self.refused_calls += 1
             if record.outcome == "refused" or record.usage == "final":
                 self.unmetered_calls -= 1
-            self.prompt = add_known(self.prompt, record.prompt_tokens)
-            self.completion = add_known(self.completion, record.completion_tokens)
-            self.cached = add_known(self.cached, record.cached_tokens)
+            if record.pending:
+                self.pending[record.pending] = record.call
+            self._count(record)
+        elif isinstance(record, Response) and record.settles and record.settles in self.pending.values():
+            self.pending = {name: call for name, call in self.pending.items() if call != record.settles}
+            self.unmetered_calls -= record.usage == "final"
+            self._count(record)
+        elif isinstance(record, Loss):
+            calls, prompt, completion = self.gone
+            self.gone = calls + record.calls, prompt + record.prompt_tokens, completion + record.completion_tokens
+
+    @property
+    def used(self) -> tuple[int, int, int]:
+        """The calls, prompt and completion tokens that a budget counts."""
+        calls, prompt, completion = self.gone
+        return calls + self.calls, prompt + (self.prompt or 0), completion + (self.completion or 0)
+
+    def _count(self, record: Response) -> None:
+        self.prompt = add_known(self.prompt, record.prompt_tokens)
+        self.completion = add_known(self.completion, record.completion_tokens)
+        self.cached = add_known(self.cached, record.cached_tokens)
 
     def totals(self) -> dict[str, int | None]:
         """Row keys. A run that made no call is known to have used no token."""

@@ -1,20 +1,32 @@
 """Writing a run."""
 
+import contextlib
+import itertools
+import os
+import threading
 import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from seamtap.recordings import names
-from seamtap.recordings.logfile import LogFile, make_private_folder, sync_folder
+from seamtap.recordings.chain import ChainReader
+from seamtap.recordings.errors import DamagedRecording, NewerFormat, SeamtapError, TooLarge
+from seamtap.recordings.logfile import LogFile, make_private_folder, read_records, sync_folder
 from seamtap.recordings.pool import Pool, StemCache
+from seamtap.recordings.reader import evidence_files, read_run
 from seamtap.recordings.records import (
     End,
     Event,
     Evidence,
     Grade,
+    Header,
     Late,
+    Loss,
     Patch,
     Record,
     Request,
@@ -26,8 +38,74 @@ from seamtap.recordings.records import (
 from seamtap.recordings.tally import Tally
 
 
+@dataclass
+class _Recorded:
+    """What a writer must know of the calls that its file has."""
+
+    pool: Pool
+    tally: Tally = field(default_factory=Tally)
+    next_call: int = 1
+    unanswered: dict[int, datetime | None] = field(default_factory=dict)  # each request's time
+
+    def add(self, record: Record) -> None:
+        self.tally.add(record)
+        if isinstance(record, Request):
+            self.next_call, self.unanswered[record.call] = record.call + 1, record.time
+        elif isinstance(record, Response):
+            self.unanswered.pop(record.call, None)
+
+    def restore(self, record: Record) -> None:
+        self.add(record)
+        if isinstance(record, Request):
+            self.pool.restore(record.pool)
+
+
+def _id_in(path: Path) -> str | None:
+    with contextlib.suppress(FileNotFoundError, SeamtapError):  # `start` finds any damage, once the run is locked
+        return next((each.id for each in read_records(path, ChainReader(str(path))) if isinstance(each, Header)), None)
+    return None
+
+
+def _store(log: LogFile, records: Iterable[Record], fsync: bool) -> None:
+    for record in records:
+        log.append(record)
+    if fsync:
+        log.sync()
+        sync_folder(log.path.parent)
+        sync_folder(log.path.parent.parent)
+
+
+def _write_grade(folder: Path, run_id: str, grade: Grade, evidence: Evidence, fsync: bool) -> str:
+    numbers = (path.stem.removeprefix("grade-") for path in evidence_files(folder))
+    for number in itertools.count(max(map(int, filter(str.isdecimal, numbers)), default=0) + 1):
+        with contextlib.suppress(FileExistsError):  # another grader took that number first
+            (path := folder / f"grade-{number:04d}.jsonl").touch(0o600, exist_ok=False)
+            break
+    with LogFile(path, "grade", run_id, evidence, take_turns=True) as log:
+        _store(log, [grade], fsync)
+        return log.chain
+
+
+def add_grade(folder: str | os.PathLike[str], grade: Grade, evidence: Evidence = "graded") -> None:
+    """To the calls that a run has so far. The run may be compressed, or held by a proxy."""
+    run = read_run(folder)
+    _write_grade(Path(folder), run.id or "", replace(grade, wire=run.seals[names.WIRE]), evidence, False)
+
+
+def starting_afresh(folder: Path, opening: Callable[[], None]) -> str | None:
+    """Open a run. One that cannot be continued is renamed, so that its name can be used again. Returns a warning."""
+    try:
+        opening()
+    except (DamagedRecording, NewerFormat, TooLarge) as error:
+        places = (folder.with_name(f"{folder.name[:110]}.unreadable-{number}") for number in itertools.count(1))
+        aside = folder.rename(next(place for place in places if not os.path.lexists(place)))
+        opening()
+        return f"{error}. That run was renamed to {aside.name}, and {folder.name} starts afresh."
+    return None
+
+
 class RunWriter:
-    """Creates or continues one run. While it is open, no other process can write that run."""
+    """Creates or continues one run. While it is open, no other process can record calls into that run."""
 
     def __init__(
         self,
@@ -41,58 +119,87 @@ class RunWriter:
     ) -> None:
         self.name = names.require_run_name(name)
         self.folder = root / name
-        self.pool = Pool(stems)
-        self.tally = Tally()
-        self.next_call = 1
-        self._evidence, self._fsync = evidence, fsync
-        make_private_folder(root)
+        self.lock = threading.RLock()  # held by whoever must not have the run reopened under them
+        self.openings = 0  # what was learnt of the pool or of call numbers holds only within one opening
+        self._evidence, self._fsync, self._stems = evidence, fsync, stems
+        self._start: Start | None = None
+        self._has_own_id, self._is_closed = run_id is not None, False
+        self._open(run_id)
+
+    def _open(self, run_id: str | None) -> None:
+        make_private_folder(self.folder.parent)
         make_private_folder(self.folder)
-        self._wire = LogFile(self.folder / names.WIRE, "wire", run_id or uuid.uuid4().hex, evidence, self._restore)
+        state = _Recorded(Pool(self._stems))
+        run_id = _id_in(self.folder / names.RUN) or run_id or uuid.uuid4().hex
+        self._wire = LogFile(self.folder / names.WIRE, "wire", run_id, self._evidence, state.restore)
+        self._state, self.pool, self.tally = state, state.pool, state.tally
+        self.openings += 1
 
     @property
     def run_id(self) -> str:
         return self._wire.run_id
 
-    def _restore(self, record: Record) -> None:
-        self.tally.add(record)
-        if isinstance(record, Request):
-            self.pool.restore(record.pool)
-            self.next_call = record.call + 1
+    @property
+    def next_call(self) -> int:
+        return self._state.next_call
+
+    def awaits(self, request: Request) -> bool:
+        """Whether the file has this request, and no response to it."""
+        return self._state.unanswered.get(request.call, False) == request.time
+
+    def is_in_place(self) -> bool:
+        return self._wire.is_in_place()
+
+    def mend(self) -> str | None:
+        """If the file is no longer the one at its path, go on with whatever is there. Returns what to warn of."""
+        with self.lock:
+            if self._is_closed or self.is_in_place():
+                return None
+            run_id, before = self.run_id, self.tally
+            self._wire.close()
+            aside = starting_afresh(self.folder, lambda: self._reopen(run_id if self._has_own_id else None))
+            calls, *tokens = (max(0, was - left) for was, left in zip(before.used, self.tally.used, strict=True))
+            calls -= len(before.unanswered - self.tally.unanswered)  # those in flight will be recorded again
+            if self.run_id == run_id and calls > 0:
+                self._append(Loss(now(), calls, *tokens))
+            what = "was deleted, moved, replaced or cut short while it was open"
+            return aside or f"{self._wire.path} {what}; it goes on from call {self.next_call}"
+
+    def _reopen(self, run_id: str | None) -> None:
+        self._open(run_id)
+        try:
+            if self._start:
+                self.start(self._start.labels, self._start.config)
+        except BaseException:
+            self._wire.close()
+            raise
 
     def start(self, labels: dict[str, str], config: dict[str, Any]) -> None:
         """State the labels and configuration, unless they are those already in force."""
-        earlier: list[Record] = []
-        with self._run_log(earlier) as log:
-            last = next((record for record in reversed(earlier) if isinstance(record, Start)), None)
-            if last is None or (last.labels, last.config) != (labels, config):
-                self._store(log, Start(now(), labels, config))
+        self._start, starts = Start(now(), labels, config), []
+        with self._run_log(lambda record: starts.append(record) if isinstance(record, Start) else None) as log:
+            if not starts or (starts[-1].labels, starts[-1].config) != (labels, config):
+                _store(log, [self._start], self._fsync)
 
     def note(self, *records: End | Event | Stated | Patch) -> None:
-        with self._run_log([]) as log:
-            for record in records:
-                self._store(log, record)
+        """From any thread."""
+        with self.lock:
+            self.mend()
+            with self._run_log() as log:
+                _store(log, records, self._fsync)
 
     def grade(self, grader: str, resolved: bool | None, details: dict[str, Any] | None = None) -> None:
         self.attest(Grade(now(), grader, resolved, details=details or {}))
 
     def attest(self, grade: Grade, evidence: Evidence = "graded") -> str:
         """Add a grade file, and return its seal. An earlier grade stays, and the later one counts."""
-        taken = [int(path.stem[6:]) for path in self.folder.glob(names.GRADES) if path.stem[6:].isdecimal()]
-        path = self.folder / f"grade-{max(taken, default=0) + 1:04d}.jsonl"
-        with LogFile(path, "grade", self._wire.run_id, evidence) as log:
-            self._store(log, replace(grade, wire=self._wire.chain))
-            return log.chain
+        with self.lock:
+            self.mend()
+            return _write_grade(self.folder, self.run_id, replace(grade, wire=self._wire.chain), evidence, self._fsync)
 
-    def _run_log(self, earlier: list[Record]) -> LogFile:
+    def _run_log(self, replay: Callable[[Record], None] | None = None) -> LogFile:
         evidence: Evidence = "imported" if self._evidence == "imported" else "claimed"
-        return LogFile(self.folder / names.RUN, "run", self._wire.run_id, evidence, earlier.append)
-
-    def _store(self, log: LogFile, record: Record) -> None:
-        log.append(record)
-        if self._fsync:
-            log.sync()
-            sync_folder(self.folder)
-            sync_folder(self.folder.parent)
+        return LogFile(self.folder / names.RUN, "run", self.run_id, evidence, replay, take_turns=True)
 
     def request(self, record: Request) -> None:
         """Write a request whose bodies came from `self.pool`, with the slices they added."""
@@ -103,17 +210,20 @@ class RunWriter:
             self.pool.roll_back()
             raise
         self.pool.commit()
-        self.tally.add(record)
-        self.next_call = record.call + 1
+        self._state.add(record)
 
     def response(self, record: Response | Late) -> None:
-        self.tally.add(record)  # the tokens were spent even if the write fails
+        self._append(record)
+
+    def _append(self, record: Record) -> None:
+        self._state.add(record)  # a response's tokens were spent even if the write fails
         self._wire.append(record)
 
     def sync(self) -> None:
         self._wire.sync()
 
     def close(self) -> None:
+        self._is_closed = True
         self._wire.close()
 
     def __enter__(self) -> Self:

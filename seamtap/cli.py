@@ -10,12 +10,11 @@ import click
 from seamtap import __version__, pools
 from seamtap.analyze import commands as analyze
 from seamtap.analyze.commands import options, reporting
-from seamtap.analyze.commands.common import summaries
+from seamtap.analyze.commands.common import fail_on_damage, summaries
 from seamtap.harness import commands as harness
 from seamtap.proxy import commands as proxy
 from seamtap.recordings import commands as recordings
 from seamtap.recordings.errors import SeamtapError, WrongUsage
-from seamtap.recordings.reader import run_folders
 from seamtap.recordings.terminal import printable
 
 SECTIONS = {
@@ -25,7 +24,8 @@ SECTIONS = {
     "Measure and compare": ["analyze", "compare", "pairings", "budgets", "ablate", "agreement"],
     "Choose an agent and a model": ["init", "validate", "run", "review", "scorecard", "residual"],
     "Publish and audit": ["publish", "check"],
-    "Bring data in and out": ["import", "export", "index"],
+    "Bring data in and out": ["import", "export"],
+    "Keep house": ["compress", "index"],
 }
 _COMPLETION = """\b
 For tab completion, add this to ~/.bashrc, or with zsh_source to ~/.zshrc:
@@ -46,7 +46,9 @@ _HANDED_DOWN = SimpleNamespace(for_trials=pools.for_trials, for_runs=pools.for_r
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            result = super().invoke(ctx)
+            fail_on_damage()
+            return result
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects
         except WrongUsage as error:
@@ -82,7 +84,7 @@ def view(folder: Path, port: int, rows: str | None, columns: str | None) -> None
 
     site = Site(folder, rows, columns)
     with listening(site, port) as server, contextlib.suppress(KeyboardInterrupt):
-        if run_folders(folder):
+        with contextlib.suppress(SeamtapError):  # it has no sound run yet
             summaries(folder, {})  # into the cache, on every core
         site.page()
         click.echo(f"Open http://127.0.0.1:{server.server_port}/ in a browser. Ctrl-C stops it.")

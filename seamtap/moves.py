@@ -45,6 +45,7 @@ MOVES = {
     "analyze.audit.examining:Request": ":RunToExamine",
     "analyze.audit.files:Shelf": ":SetFiles",
     "analyze.audit.findings:Kind": ":FindingKind",
+    "analyze.audit.reconciling:Bounds": ":LeastAndMost",
     "analyze.audit.reconciling:Span": ":TimedCall",
     "analyze.behaviour.distinct_results:Outcomes": ":DistinctResults",
     "analyze.behaviour.trace:Ending": ":RunEnding",

@@ -68,9 +68,10 @@ class Site:
             if self._page[0] != (version := f"{stamp} {self._audited} {audit.verdict}"):
                 self._thresholds = claims.thresholds if claims else None
                 excluded = {each.run for each in claims.exclusions} if claims else set()
-                found = summarize_set(root, self._thresholds) if self._folders() else []
+                damaged: dict[Path, Exception] = {}
+                found = summarize_set(root, self._thresholds, on_damage=damaged.__setitem__) if self._folders() else []
                 runs = [run for run in found if run.name not in excluded]
-                overview = overview_html(Layout(runs, read_plan(root), *self._labels), audit)
+                overview = overview_html(Layout(runs, read_plan(root), *self._labels), audit.lacking(damaged))
                 self._page = version, page_html(root.resolve().name, overview, run_list(runs), None, version)
             return self._page[1]
 

@@ -24,6 +24,7 @@ from seamtap.recordings.records import Packed
 from seamtap.recordings.terminal import counted
 
 _MAX_FINDINGS = 20  # of one run
+_USUAL_COMPRESSION = 20
 
 
 class RunToExamine(NamedTuple):
@@ -54,15 +55,19 @@ class Examined:
 
 def examine(request: RunToExamine) -> Examined:
     set_files, prefix = request.set_files, f"{request.folder}/" if request.folder else ""
-    result = Examined(request.folder, {prefix + name: set_files.digest(name) for name in set_files.sizes})
-    if names.WIRE not in set_files.sizes:
-        result.findings.append(finding("evidence_incomplete", "is missing", set_files.root / names.WIRE))
-        return result
+    result = Examined(request.folder, dict.fromkeys((prefix + name for name in set_files.sizes), "unreadable"))
     files = in_reading_order(set_files.sizes)
     try:
+        for name in set_files.sizes:
+            result.digests[prefix + name] = set_files.digest(name)
+        if names.WIRE not in set_files.sizes:
+            result.findings.append(finding("evidence_incomplete", "is missing", set_files.root / names.WIRE))
+            return result
         with set_files.reading():
             run = load_run(set_files.root, files, set_files.opener)
-        _rederive(result, run, sum(map(set_files.sizes.__getitem__, files)))
+        # A compressed run is allowed what its plain form would be, but a bomb in two layers is not.
+        stored = sum(map(set_files.sizes.__getitem__, files))
+        _rederive(result, run, min(sum(each.offset for each in run.positions.values()), _USUAL_COMPRESSION * stored))
         result.findings += islice(inconsistencies(run), _MAX_FINDINGS)
         if not result.findings:
             _describe(result, run, request)

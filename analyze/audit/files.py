@@ -8,16 +8,17 @@ import stat
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Self
 
 from seamtap.recordings import names
+from seamtap.recordings.compressed import SUFFIX, open_either, open_stored, plain_name
 from seamtap.recordings.documents import MAX_DOCUMENT_BYTES, replacing
 from seamtap.recordings.errors import SeamtapError, TooLarge
-from seamtap.recordings.reader import RecordingSet, folder_name, open_file
+from seamtap.recordings.reader import RecordingSet, folder_name
 
 MAX_DEPTH = 16
 MAX_FILES = 2_000_000
@@ -34,25 +35,29 @@ class Refused(SeamtapError):
 @dataclass(frozen=True)
 class SetFiles:
     root: Path  # for an archive, its own path and then the set's folder within it
-    sizes: dict[str, int]  # of each file, by its path from the root
+    sizes: dict[str, int]  # of each file as it is stored, by its plain form's path from the root
     archive: Path | None = None
+
+    @classmethod
+    def _by_plain_names(cls, root: Path, stored: Iterable[tuple[str, int]], archive: Path | None = None) -> Self:
+        return cls(root, {plain_name(name): size for name, size in stored}, archive)
 
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> Self:
         root = Path(path)
         if root.is_dir():
-            return cls(root, dict(_walk(root)))
+            return cls._by_plain_names(root, _walk(root))
         if not root.is_file():
             raise SeamtapError(f"{root} does not exist")
         with _reading(root):
             sizes = _members(root)
         # The set is the shallowest folder that has claims; without any, the one that holds the runs.
         marks = [Path(name).parent for name in sizes if Path(name).name == names.CLAIMS]
-        marks = marks or [Path(name).parent.parent for name in sizes if Path(name).name == names.WIRE]
+        marks = marks or [Path(name).parent.parent for name in sizes if plain_name(Path(name).name) == names.WIRE]
         top = min(marks, key=lambda folder: len(folder.parts), default=Path())
         prefix = "".join(f"{part}/" for part in top.parts)
         inside = {name.removeprefix(prefix): size for name, size in sizes.items() if name.startswith(prefix)}
-        return cls(root / top, inside, root)
+        return cls._by_plain_names(root / top, inside.items(), root)
 
     @property
     def name(self) -> str:
@@ -81,9 +86,15 @@ class SetFiles:
         )
 
     def opener(self, path: Path) -> IO[bytes]:
-        if self.archive is None:
-            return open_file(path)
-        member = _open_archive(self.archive).open(path.relative_to(self.archive).as_posix())
+        stored = self._open_member if self.archive else open_stored
+        return open_either(path, stored) if path.suffix == ".jsonl" else stored(path)
+
+    def _open_member(self, path: Path) -> IO[bytes]:
+        assert self.archive
+        try:
+            member = _open_archive(self.archive).open(path.relative_to(self.archive).as_posix())
+        except KeyError:
+            raise FileNotFoundError(path) from None
         return io.BufferedReader(member, 1 << 18)  # type: ignore[type-var]
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
@@ -112,7 +123,7 @@ def _reading(place: Path) -> Iterator[None]:
 
 def _walk(root: Path) -> Iterator[tuple[str, int]]:
     """Only what can be evidence: the plan, the claims, and the folders of runs, attempts and servers."""
-    is_one_run = any(os.path.lexists(root / name) for name in (names.WIRE, names.RUN))
+    is_one_run = _is_run(root)
     pending, count = [""], 0
     while pending:
         folder = pending.pop()
@@ -138,7 +149,11 @@ def _walk(root: Path) -> Iterator[tuple[str, int]]:
 def _is_evidence(entry: os.DirEntry[str]) -> bool:
     if entry.name in (names.PLAN, names.LEDGER, names.CLAIMS, names.SIGNATURE, names.ATTEMPTS, names.SERVERS):
         return True
-    return entry.is_dir() and any(os.path.lexists(Path(entry, name)) for name in (names.WIRE, names.RUN))
+    return entry.is_dir() and _is_run(Path(entry))
+
+
+def _is_run(folder: Path) -> bool:
+    return any(os.path.lexists(folder / (name + end)) for name in (names.WIRE, names.RUN) for end in ("", SUFFIX))
 
 
 def _open_archive(path: Path) -> zipfile.ZipFile:
@@ -190,10 +205,12 @@ def file_digests(recordings: RecordingSet) -> dict[str, str]:
 
 
 def write_archive(set_files: SetFiles, files: list[str], path: Path) -> None:
+    forms = (name + end for name in files for end in ("", SUFFIX) if plain_name(name + end) == name)
+    stored = [name for name in forms if (set_files.root / name).exists()]
     with replacing(path) as draft:
         for method in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
             with zipfile.ZipFile(draft, "w", method, strict_timestamps=False) as archive:
-                for name in files:
+                for name in stored:
                     archive.write(set_files.root / name, f"{set_files.name}/{name}")
                 unpacked = sum(member.file_size for member in archive.infolist())
             if not _is_bomb(unpacked, draft):

@@ -18,9 +18,11 @@ from seamtap.recordings.rows import Row
 _SAMPLE = re.compile(r"([\w:]+)(?:\{.*\})? +(\S+)(?: +\d+)?")
 _COUNTERS = {
     "vLLM": ("vllm:prompt_tokens_total", "vllm:generation_tokens_total"),
+    "SGLang": ("sglang:prompt_tokens_total", "sglang:generation_tokens_total"),
     "llama.cpp": ("llamacpp:prompt_tokens_total", "llamacpp:tokens_predicted_total"),
 }
 _BIRTH = ("process_start_time_seconds", "vllm:prompt_tokens_created")
+_SGLANG_IS_UP = "sglang:num_running_reqs"
 LeastAndMost = tuple[float, float]
 
 
@@ -78,7 +80,8 @@ def _reading(snapshot: Server) -> Reading | None:
                 values[sample[1]].append(float(sample[2]))
     birth = tuple(min(values[name]) for name in _BIRTH if name in values)
     for software, (prompt, completion) in _COUNTERS.items():
-        if prompt in values and completion in values:
+        # SGLang lists no counter until a request has ended.
+        if (prompt in values and completion in values) or (software == "SGLang" and _SGLANG_IS_UP in values):
             return Reading(software, round(sum(values[prompt])), round(sum(values[completion])), birth)
     return None
 
@@ -91,10 +94,17 @@ def _expected(span: TimedCall, software: str) -> tuple[LeastAndMost, LeastAndMos
         if span.is_final:
             return (most, most), (completion, completion)
         return (prompt if completion else 0, most), (completion, math.inf)
-    if not span.is_final or span.choices > 1:  # llama.cpp leaves out cached tokens, and calls that were cut off
-        return (0, most), (0, math.inf)
-    uncached = prompt - (span.cached or 0)
+    if not span.is_final or span.choices > 1:  # the others count a call when it ends, and perhaps not if it is cut off
+        return (0, most + prompt * (software == "SGLang" and span.choices > 1)), (0, math.inf)
+    if software == "SGLang":
+        return (prompt, prompt), (completion, completion)
+    uncached = prompt - (span.cached or 0)  # llama.cpp leaves cached tokens out
     return (0 if span.cached is None else uncached, uncached), (completion, completion)
+
+
+def _rounding(software: str, count: int) -> int:
+    """How far a printed counter may be from the true one. llama.cpp prints six digits."""
+    return 5 * 10 ** (len(str(count)) - 7) if software == "llama.cpp" and count >= 10**6 else 0
 
 
 def reconcile(traffic: Sequence[Traffic], proxy_logs: Sequence[list[Server]]) -> list[Row]:
@@ -151,10 +161,16 @@ def _server(upstream: str, logs: list[list[Server]], spans: list[TimedCall]) -> 
             restarts += before.moment != "end"
             continue
         expected = [_expected(span, other.software) for span in inside]
-        calls, inexact = calls + len(inside), inexact + sum(any(a != b for a, b in each) for each in expected)
+        slack = [
+            sum(_rounding(each.software, getattr(each, place)) for each in (one, other))
+            for place in ("prompt", "completion")
+        ]
+        calls += len(inside)
+        inexact += sum(any(slack) or any(a != b for a, b in each) for each in expected)
         for place, kind in enumerate(("prompt", "completion")):
             counted = getattr(other, kind) - getattr(one, kind)
             least, most = (sum(each[place][end] for each in expected) for end in (0, 1))
+            least, most = least - slack[place], most + slack[place]
             tokens[f"server_{kind}"] += counted
             tokens[f"recorded_{kind}"] += sum(getattr(span, kind) or 0 for span in inside)
             tokens[f"unrecorded_{kind}"] += int(max(0, counted - most))
@@ -191,7 +207,7 @@ def describe(server: Row) -> str:
         "exact": [f"its counters match the {server['calls']:,} recorded calls exactly, at {tokens('server')}"],
         "consistent": [
             f"its counters fit the {server['calls']:,} recorded calls, of which {server['inexact_calls']:,} "
-            "can only be bounded, as an aborted call can"
+            "can only be bounded, as when a call is aborted or a counter rounded"
         ],
         "unknown": ["no recorded call lies between two readings of its counters"],
         "differs": [

@@ -11,9 +11,9 @@ from seamtap.recordings import jsonspans
 from seamtap.recordings.blobs import blocks_of
 from seamtap.recordings.codings import decode_body, is_identity
 from seamtap.recordings.dialects import METER_VERSION, METERS, api_of
-from seamtap.recordings.dialects.condensing import condensed
+from seamtap.recordings.dialects.condensing import SHORTCUTS
 from seamtap.recordings.errors import DamagedRecording, SeamtapError, TooLarge
-from seamtap.recordings.meter import Meter, request_fields
+from seamtap.recordings.meter import Meter, background_counts, request_fields, settled_by
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import MAX_BODY_BYTES, Api, Blob, Body, Response, Slices
 
@@ -130,8 +130,13 @@ def discrepancies(run: Run, stored_bytes: int | None = None) -> Iterator[Discrep
     except DamagedRecording as error:
         yield Discrepancy("contradiction", 1, f"in its pool or patch, {error}")
         return
+    pending: dict[str, int] = {}
     for call in run.calls:
         request, answer_line = call.request, call.response_line or call.line
+        if call.response and call.response.pending:
+            pending[call.response.pending] = call.number
+        if call.response and call.response.settles not in (None, settled_by(request, pending)):
+            yield Discrepancy("contradiction", answer_line, f"call {call.number} settles a call that it does not fetch")
         # A lost call states no version, so it may have been any.
         knowing = [each for each in METERS if api_of(request.method, request.path, each) == request.api]
         version = call.response.meter if call.response else max(knowing, default=METER_VERSION)
@@ -190,19 +195,24 @@ def _request(call: Call, bodies: _Bodies, allowance: Allowance, version: int) ->
 def _response(call: Call, api: Api, allowance: Allowance, version: int) -> Iterator[_Field]:
     if (response := call.response) is None:
         return
-    meter = Meter(api, response.status, response.headers, version=version)
+    meter, body = Meter(api, response.status, response.headers, version=version), b""
     try:
         body = allowance.unpack(response.body)
         if not is_identity(coding := response.headers.get("content-encoding", "")):
             allowance.decode(body, coding)
-        elif meter.is_stream and api == "chat" and _confirms(body, response, version):
+        elif meter.is_stream and api in SHORTCUTS and _confirms(api, body, response, version):
             return
         meter.feed(body)
     except SeamtapError as error:
         if response.end != "too_large" or isinstance(error, Bomb):
             raise
     meter.flush()
-    yield from _fields(meter, response)
+    if response.settles:
+        counts = background_counts(body, response.status, response.headers, response.end)
+        yield from ((name, getattr(response, name), value) for name, value in counts.items())
+        yield from (field for field in _fields(meter, response) if field[0] not in counts)
+    else:
+        yield from _fields(meter, response)
 
 
 def _fields(meter: Meter, response: Response) -> list[_Field]:
@@ -211,9 +221,9 @@ def _fields(meter: Meter, response: Response) -> list[_Field]:
     ]
 
 
-def _confirms(body: bytes, response: Response, version: int) -> bool:
-    meter = Meter("chat", response.status, response.headers, version=version)
-    events = condensed(body)
+def _confirms(api: Api, body: bytes, response: Response, version: int) -> bool:
+    meter = Meter(api, response.status, response.headers, version=version)
+    events = SHORTCUTS[api](body)
     for event in events or ():
         meter.dialect.read_event(event)
     return bool(events) and all(stored == derived for _, stored, derived in _fields(meter, response))

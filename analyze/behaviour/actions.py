@@ -42,7 +42,9 @@ class Action:
 def actions_in(choice: Choice, has_tools: bool) -> list[Action]:
     """Always at least one. With `has_tools`, text is only ever a message, or a call that nothing parsed."""
     if choice.tool_calls:
-        return [_native(call.id, call.name, call.arguments) for call in choice.tool_calls]
+        calls = [_native(call.id, call.name, call.arguments) for call in choice.tool_calls]
+        is_answer = choice.text and choice.finish_reason != "pause_turn" and all(c.by_server for c in choice.tool_calls)
+        return [*calls, Action(MESSAGE, choice.text[:_MAX_TEXT].strip(), Effect("command"))] if is_answer else calls
     text = choice.text[:_MAX_TEXT].rpartition("</think>")[2].strip()
     if has_tools:
         is_call = _CALL_MARKUP.search(text) or (

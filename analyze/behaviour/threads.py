@@ -20,7 +20,7 @@ Role = Literal["main", "subagent", "side", "compaction", "retry"]
 
 _OPEN_TURNS = 64  # conversations that can be interleaved and still be told apart
 _SNIPPET = 60
-CUT_SHORT = ("length", "max_tokens", "max_output_tokens")
+CUT_SHORT = ("length", "max_tokens", "max_output_tokens", "repetition", "model_context_window_exceeded")
 
 
 @dataclass(eq=False)
@@ -136,7 +136,7 @@ class Threader:
         identifiers = {result.call_id for message in latest for result in message.results}
 
         def is_echoed(turn: Turn, choice: Choice) -> bool:
-            if choice.tool_calls:
+            if not all(each.by_server for each in choice.tool_calls):
                 return not identifiers.isdisjoint([each.id for each in choice.tool_calls])
             assert turn.prompt  # a summary that another prompt wrote may come back as the model's own words
             said, opening = _last_said(prompt.messages), _opening(prompt.messages)
@@ -242,7 +242,10 @@ class Threader:
         thread, tokens = turn.thread, turn.call.charged_tokens
         actions = actions_in(choice, thread.has_tools)
         previous = thread.steps[-1] if thread.steps else None
-        for place, (action, result) in enumerate(zip(actions, _results_for(actions, results or []), strict=True)):
+        served = {call.id for call in choice.tool_calls if call.by_server}
+        answers = iter(_results_for([each for each in actions if each.id not in served], results or []))
+        for place, action in enumerate(actions):
+            result = None if action.id in served else next(answers)
             step = Step(
                 thread.number, turn.call.number, action, action.effect.kind, 0 if place else tokens, result_call=by_call
             )
@@ -250,7 +253,7 @@ class Threader:
                 action.is_malformed |= not previous.action.is_malformed  # this harness takes no plain answer
             if result:
                 step.conclude(result.text, result.is_error)
-            elif results is not None and (_text(results) or action.id is None):
+            elif results is not None and action.id not in served and (_text(results) or action.id is None):
                 step.conclude(_text(results))
                 if was_dropped:  # an agent takes a reply out of its history when it cannot use it
                     step.rejected = step.failed = True

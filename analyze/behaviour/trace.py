@@ -34,12 +34,14 @@ class Trace:
 
 
 def is_conversation(call: Call) -> bool:
-    return call.request.api not in ("other", "embeddings") and call.request.body is not None
+    return call.request.api not in ("other", "embeddings", "generate") and call.request.body is not None
 
 
 def is_overflow(call: Call) -> bool:
     """Servers say so with a 400, a 413 or a 500, or inside a stream that began with a 200."""
     response = call.response
+    if any(choice.finish_reason == "model_context_window_exceeded" for choice in call.reply):
+        return True
     if not (response and response.error and response.status in (200, 400, 413, 500)):
         return False
     return bool(agents.CONTEXT_OVERFLOW.search(response.error)) or b'"context_length_exceeded"' in call.response_body()
@@ -94,7 +96,10 @@ def _ending(run: Run, threader: Threader) -> tuple[RunEnding, str]:
     if last.call.outcome == "lost":
         return "interrupted", f"call {number}, the last, was lost"
     if response and is_overflow(last.call):
-        return "context_overflow", f"call {number}, the last, did not fit: {(response.error or '')[:200]}"
+        return (
+            "context_overflow",
+            f"call {number}, the last, did not fit: {(response.error or 'the window was full')[:200]}",
+        )
     if response and was_aborted(response):
         return "breakdown", f"call {number}, the last, was aborted by the server"
     if step is None:
@@ -105,5 +110,8 @@ def _ending(run: Run, threader: Threader) -> tuple[RunEnding, str]:
     if step.action.is_malformed and (step.action.text or last.choices[0].finish_reason not in CUT_SHORT):
         return "breakdown", f"call {number}, the last, could not be parsed: {step.action.text[:120] or 'it was empty'}"
     if step.action.tool == MESSAGE and last.choices[0].finish_reason in CUT_SHORT:
-        return "output_limit", f"call {number}, the last, reached its limit of output tokens"
+        why = (
+            "repeated itself" if last.choices[0].finish_reason == "repetition" else "reached its limit of output tokens"
+        )
+        return "output_limit", f"call {number}, the last, {why}"
     return "stopped", f"the harness made no call after {number}, though the model had not finished"

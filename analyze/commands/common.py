@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
@@ -17,12 +17,14 @@ from seamtap.analyze.doubts import other_models
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.selection import select
 from seamtap.analyze.sets import summarize_set
+from seamtap.analyze.sets.mapping import map_runs
 from seamtap.analyze.sets.workers import WorkerPool, WorkerPools
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.text.tables import render
 from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
-from seamtap.recordings.reader import RecordingSet, Run
+from seamtap.recordings.reader import RecordingSet, Run, folder_name
+from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, one_line, say, warn
 
 TOKENS = ["prompt_tokens", "completion_tokens"]
@@ -56,14 +58,24 @@ def _mend_index(folder: Path) -> None:
             index.refresh(folder)
 
 
-@contextlib.contextmanager
-def _advising() -> Iterator[None]:
-    try:
-        yield
-    except DamagedRecording as error:
+def damaged_runs() -> list[str]:
+    """Those that this command has left out."""
+    return cast(list[str], click.get_current_context().meta.setdefault("damaged runs", []))
+
+
+def leave_out(folder: Path, error: Exception) -> None:
+    damaged_runs().append(folder_name(folder))
+    warn(one_line(f"left out the run {folder_name(folder)}: {error}"))
+
+
+def fail_on_damage() -> None:
+    """Once a command has printed what it could."""
+    if names := damaged_runs():
+        listed = ", ".join(sorted(names)[:_FEW_NOTES]) + " and others" * bool(names[_FEW_NOTES:])
         raise DamagedRecording(
-            f"{error}. Restore that run, or move its folder out of the set to read the rest."
-        ) from None
+            f"this result lacks {counted(len(names), 'run')} that cannot be read ({listed}). "
+            "Restore each from a copy, or move its folder out of the set."
+        )
 
 
 def _warn_of(name: str, run_id: str | None, warnings: list[str], seen: dict[str, str]) -> None:
@@ -74,19 +86,29 @@ def _warn_of(name: str, run_id: str | None, warnings: list[str], seen: dict[str,
 
 
 def open_runs(folder: Path) -> Iterator[Run]:
-    """Read a set, with its warnings. Its index is mended on the way, if it is ours to write."""
+    """Read a set, with its warnings. A damaged run raises."""
+    seen: dict[str, str] = {}
+    for run in RecordingSet(folder):
+        _warn_of(run.name, run.id, run.warnings, seen)
+        yield run
+
+
+def rows_by_run(folder: Path, rows_of: Callable[[Run], list[_Row]]) -> Iterator[tuple[dict[str, str], list[_Row]]]:
+    """Each sound run's labels and rows, made on every core."""
     _mend_index(folder)
     seen: dict[str, str] = {}
-    with _advising():
-        for run in RecordingSet(folder):
+    with workers() as pool:
+        for run in map_runs(rows_of, RecordingSet(folder).folders, pool, leave_out):
             _warn_of(run.name, run.id, run.warnings, seen)
-            yield run
+            yield run.labels, run.result
 
 
 def _read(folder: Path, thresholds: Thresholds | None, metrics: Metrics | None, ray: str | None) -> list[Summary]:
     _mend_index(folder)
-    with _advising(), workers(ray) as pool:
-        runs = summarize_set(folder, thresholds, metrics, pool=pool)
+    with workers(ray) as pool:
+        runs = summarize_set(folder, thresholds, metrics, pool=pool, on_damage=leave_out)
+    if not runs:
+        fail_on_damage()
     seen: dict[str, str] = {}
     for run in runs:
         _warn_of(run.name, run.trial.id, run.warnings, seen)
@@ -129,12 +151,17 @@ def tabulate(
     _note_doubts(folder, chosen.runs)
     for note in chosen.notes:
         say(f"note: {note}")
+    if damaged_runs() and choosing.get("merges", True):  # a damaged run's labels are unknown, so any row may lack it
+        for row in cast(list[Row], chosen.rows):
+            row |= {key: True for key in row if key.endswith("lower_bound")} | {"damaged_runs": len(damaged_runs())}
     return chosen.rows, chosen.runs
 
 
 def print_rows(
     rows: Sequence[AnyRow], form: str, columns: Sequence[str] | None = None, declared: Columns = NO_COLUMNS
 ) -> None:
+    if columns and rows and "damaged_runs" in rows[0]:
+        columns = [*columns, "damaged_runs"]
     click.echo(render(rows, form, columns, declared), nl=False)
     if not rows:
         say("no rows")

@@ -6,16 +6,17 @@ from pathlib import Path
 import click
 
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import print_rows, summaries, tabulate
+from seamtap.analyze.commands.common import damaged_runs, leave_out, print_rows, summaries, tabulate
 from seamtap.analyze.residual import GAP_COLUMNS, residual_gaps
 from seamtap.analyze.scorecard import scorecard as lay_out
+from seamtap.analyze.sets.mapping import map_runs
 from seamtap.analyze.summary import summarize
 from seamtap.analyze.text import scorecard as scorecard_text
 from seamtap.analyze.text.tables import json_text
 from seamtap.recordings import names
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.plan import read_plan
-from seamtap.recordings.reader import attempt_folders, read_run
+from seamtap.recordings.reader import attempt_folders
 from seamtap.recordings.terminal import say
 
 
@@ -27,7 +28,10 @@ def scorecard(folder: Path, form: str) -> None:
     runs = summaries(folder, {})
     if (plan := read_plan(folder)) is None:
         raise SeamtapError(f"{folder} has no {names.PLAN}; a scorecard is of a study that `seamtap run` made")
-    card = lay_out(plan, runs, [summarize(read_run(each)) for each in attempt_folders(folder)])
+    card = lay_out(
+        plan, runs, [each.result for each in map_runs(summarize, attempt_folders(folder), on_damage=leave_out)]
+    )
+    card.caveats[:0] = [f"The run {name} cannot be read, so every figure lacks it." for name in damaged_runs()]
     text = (
         json_text(dataclasses.asdict(card), is_indented=True) if form == "json" else scorecard_text.markdown(plan, card)
     )

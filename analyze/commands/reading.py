@@ -1,15 +1,25 @@
 """The commands that list what was recorded, and export it."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
 
 from seamtap.analyze import exports
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.calls import CALL_COLUMNS, STEP_COLUMNS, call_rows, step_rows
+from seamtap.analyze.calls import CALL_COLUMNS, STEP_COLUMNS, calls_of, filtered, steps_of
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import TOKENS, open_runs, print_rows, tabulate, telling
+from seamtap.analyze.commands.common import (
+    TOKENS,
+    leave_out,
+    open_runs,
+    print_rows,
+    rows_by_run,
+    tabulate,
+    telling,
+    workers,
+)
 from seamtap.analyze.facts.figures import IN_TABLES
 from seamtap.analyze.setbacks import FAILURE_COLUMNS, STALL_COLUMNS, failure_rows, stall_rows
 from seamtap.analyze.summary import RUN_COLUMNS
@@ -67,9 +77,8 @@ def _echo_exactly(body: bytes) -> None:
 def calls(folder: Path, where: dict[str, str], form: str) -> None:
     """Print a row for each call."""
     columns = ["run", "call", "api", "model", "role", "status", "outcome", "usage", *TOKENS, "cached_tokens"]
-    print_rows(
-        list(call_rows(open_runs(folder), where)), form, [*columns, "latency_ms", "ttft_ms", "error"], CALL_COLUMNS
-    )
+    rows = list(filtered(rows_by_run(folder, calls_of), where, CALL_COLUMNS))
+    print_rows(rows, form, [*columns, "latency_ms", "ttft_ms", "error"], CALL_COLUMNS)
 
 
 @click.command()
@@ -80,7 +89,8 @@ def calls(folder: Path, where: dict[str, str], form: str) -> None:
 def steps(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
     """Print a row for each action that an agent took."""
     columns = ["run", "step", "call", "role", "kind", "failed", "rejected", "polling", "stall", "tool", "action"]
-    print_rows(list(step_rows(open_runs(folder), where, thresholds)), form, columns, STEP_COLUMNS)
+    rows = list(filtered(rows_by_run(folder, partial(steps_of, thresholds=thresholds)), where, STEP_COLUMNS))
+    print_rows(rows, form, columns, STEP_COLUMNS)
 
 
 @click.command()
@@ -158,7 +168,10 @@ def export(
     """
     from seamtap.analyze.exports import files
 
-    written = files.export(kind, folder, out, where=where, exclude=exclude, table=table, warn=warn)
+    with workers() as pool:
+        written = files.export(
+            kind, folder, out, where=where, exclude=exclude, table=table, warn=warn, pool=pool, on_damage=leave_out
+        )
     say(f"Exported {counted(written, 'run')} to {out}")
 
 

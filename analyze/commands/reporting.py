@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import workers
+from seamtap.analyze.commands.common import damaged_runs, leave_out, workers
 from seamtap.recordings.terminal import counted, say, warn
 
 rows = click.option("--rows", metavar="LABEL", help="The label down the heat map. Default: harness, or else cell.")
@@ -38,11 +38,13 @@ def report(folder: Path, out: Path, rows: str | None, columns: str | None, max_m
     from seamtap.analyze.report.writing import write_report
 
     with workers() as pool:
-        written = write_report(folder, out, where=where, rows=rows, columns=columns, max_mb=max_mb, pool=pool)
+        written = write_report(
+            folder, out, where=where, rows=rows, columns=columns, max_mb=max_mb, pool=pool, on_damage=leave_out
+        )
     say(f"Wrote {out}: {counted(written.runs, 'run')}, in {out.stat().st_size / 1e6:.1f} MB")
     if written.timelines < written.runs:
         say(f"note: it has the timelines of {written.timelines:,} of them; `seamtap view` serves them all")
-    if written.audit == "failed":
+    if written.audit == "failed" and not damaged_runs():
         warn("the audit failed, and the report says so; `seamtap check` has the findings")
 
 

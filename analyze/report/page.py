@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -25,7 +25,7 @@ from seamtap.analyze.text import scorecard as scorecard_text
 from seamtap.recordings.columns import picked
 from seamtap.recordings.reader import read_run
 from seamtap.recordings.rows import Row
-from seamtap.recordings.terminal import one_line, printable
+from seamtap.recordings.terminal import counted, one_line, printable
 
 _HERE = Path(__file__).parent
 _LISTED = ("resolved", "ended", "failure", "violations", "calls", "tokens", "lower_bound", "seconds")
@@ -58,6 +58,12 @@ class AuditState:
                 "partial", f"The audit could check only a part: {counts}, and the rest is unchecked. {digest}", lines
             )
         return cls("passed", f"The audit passed: {counts}. {digest}", lines)
+
+    def lacking(self, damaged: Mapping[Path, Exception]) -> "AuditState":
+        """Whatever an earlier audit said, a damaged run fails it."""
+        lines = [f"The run {folder.name} is left out: {error}" for folder, error in damaged.items()]
+        summary = f"Every figure here lacks {counted(len(lines), 'run')} that cannot be read."
+        return AuditState("failed", summary, lines[:20]) if lines else self
 
 
 UNPUBLISHED = AuditState("unpublished", "Not audited: these recordings are not published, so nothing pins them.")

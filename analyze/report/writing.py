@@ -11,6 +11,7 @@ from seamtap.analyze.report.layout import Layout
 from seamtap.analyze.report.page import UNPUBLISHED, AuditState, overview_html, page_html, run_list, timelines
 from seamtap.analyze.selection import select
 from seamtap.analyze.sets import summarize_set
+from seamtap.analyze.sets.mapping import OnDamage
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.recordings import names
 from seamtap.recordings.documents import replace_file
@@ -34,6 +35,7 @@ def write_report(
     columns: str | None = None,
     max_mb: int = 15,
     pool: WorkerPool = in_turn,
+    on_damage: OnDamage = None,
 ) -> Written:
     """A published set is audited, and its figures then come from that reading, under its exclusions and thresholds."""
     recordings, out = RecordingSet(folder), Path(out)
@@ -46,7 +48,12 @@ def write_report(
         state, runs, plan = AuditState.of(audit.as_json(checked)), checked.runs, checked.plan
         thresholds = read_claims(root).thresholds
     else:
-        runs, plan = summarize_set(root, pool=pool), read_plan(root)
+        damaged: dict[Path, Exception] = {}
+        runs, plan = summarize_set(root, pool=pool, on_damage=on_damage and damaged.__setitem__), read_plan(root)
+        state = state.lacking(damaged)
+        for each in damaged.items():
+            assert on_damage
+            on_damage(*each)
     if not (runs := select(runs, where or {})) and where:
         raise SeamtapError("no run was chosen, so no report was written")
     # A scorecard of some of a study's runs could clear a candidate that the others disqualify.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import msgspec
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.sets.cache import Cache, CachedSummary, digest_of_run, stamp_of
+from seamtap.analyze.sets.mapping import OnDamage, map_runs, sound_results
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.analyze.summary import Summary, summarize
 from seamtap.recordings.reader import RecordingSet, read_run
@@ -23,12 +25,12 @@ class _Job(NamedTuple):
     known_digest: str | None
 
 
-def _summarize(job: _Job) -> tuple[Path, str, Summary | None]:
+def _summarize(job: _Job) -> tuple[str, Summary | None]:
     """The run's digest, and its summary unless that digest was known."""
     if job.known_digest and digest_of_run(job.folder) == job.known_digest:
-        return job.folder, job.known_digest, None
+        return job.known_digest, None
     run = read_run(job.folder)
-    return job.folder, repr(run.seals), summarize(run, job.thresholds)
+    return repr(run.seals), summarize(run, job.thresholds)
 
 
 def summarize_set(
@@ -37,11 +39,13 @@ def summarize_set(
     metrics: Metrics | None = None,
     *,
     pool: WorkerPool = in_turn,
+    on_damage: OnDamage = None,
 ) -> list[Summary]:
     """In name order. With an experimenter's own `metrics`, every run is read anew, in this process."""
     recordings, thresholds = RecordingSet(path), thresholds or Thresholds()
     if metrics:
-        return [summarize(run, thresholds, metrics) for run in recordings]
+        summarizing = partial(summarize, thresholds=thresholds, metrics=metrics)
+        return [each.result for each in map_runs(summarizing, recordings.folders, in_turn, on_damage)]
     cache = Cache(recordings.root, repr(thresholds))
     known = cache.load()
     found: dict[Path, Summary] = {}
@@ -51,13 +55,15 @@ def summarize_set(
         with contextlib.suppress(msgspec.DecodeError, TypeError):
             found |= {folder: _decode(entry.summary)} if entry else {}
         if not (entry and folder in found and entry.stamp == stamps[folder] != ""):
-            jobs.append(_Job(folder, thresholds, entry.digest if entry and folder in found else None))
-    fresh = {}
-    for folder, digest, summary in pool(_summarize, jobs):
-        found[folder] = summary or found[folder]
+            jobs.append((folder, _Job(folder, thresholds, entry.digest if entry and folder in found else None)))
+    fresh, doubted = {}, {folder: found.pop(folder, None) for folder, _ in jobs}
+    for folder, (digest, summary) in sound_results(_summarize, jobs, pool, on_damage):
+        summary = summary or doubted[folder]
+        assert summary
+        found[folder] = summary
         if not found[folder].warnings:  # a warning names the path that the set was opened by
             with contextlib.suppress(UnicodeError, OverflowError):
                 fresh[folder.name] = CachedSummary(stamps[folder], digest, msgspec.msgpack.encode(found[folder]))
     if fresh:
         cache.store(fresh)
-    return [found[folder] for folder in recordings.folders]
+    return [found[folder] for folder in recordings.folders if folder in found]

@@ -39,7 +39,10 @@ def metric_version() -> str:
 
 
 def stamp_of(folder: Path) -> str:
-    stamps = file_stamps(folder)
+    try:
+        stamps = file_stamps(folder)
+    except OSError:
+        return ""
     return "" if any(time.time_ns() - each.changed_ns < _SETTLED_NS for each in stamps) else repr(stamps)
 
 

@@ -16,5 +16,5 @@ class FileStamp(NamedTuple):
 def file_stamps(folder: Path) -> list[FileStamp]:
     """Of the records and documents that are directly in it."""
     with os.scandir(folder) as entries:
-        found = [(each.name, each.stat()) for each in entries if each.name.endswith((".json", ".jsonl"))]
+        found = [(each.name, each.stat()) for each in entries if each.name.endswith((".json", ".jsonl", ".zst"))]
     return sorted(FileStamp(name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for name, s in found)

@@ -175,7 +175,7 @@ def review(
 ) -> None:
     """Add a person's review to a run. It never changes whether the run is resolved."""
     from seamtap.recordings.jsonvalues import storable
-    from seamtap.recordings.writer import RunWriter
+    from seamtap.recordings.writer import add_grade
 
     given = (review_minutes, correction_minutes, interventions, accepted, storable(reason))
     if all(value is None for value in given) or any(value != value for value in given):
@@ -188,8 +188,7 @@ def review(
     if not recordings.is_one_run:
         raise click.UsageError(f"{folder} is a set of runs; name one, such as {recordings.folders[0]}")
     assessment = Assessment(storable(reviewer or getpass.getuser()), *given)
-    with RunWriter(folder.resolve().parent, folder.resolve().name) as writer:
-        writer.attest(Grade(now(), "review", None, assessment=assessment))
+    add_grade(folder, Grade(now(), "review", None, assessment=assessment))
     say(f"Added the review to {folder}")
 
 

@@ -1,10 +1,12 @@
 """Running an agent or a check: in a clean environment, to a time limit, leaving nothing behind."""
 
+import contextlib
 import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +16,7 @@ from seamtap.recordings.errors import SeamtapError
 
 KEPT_LOG = 8 << 20
 STOPPING = threading.Event()  # set on Ctrl-C, for every trial of this process
+_MAX_TMPDIR = 56  # programs put Unix sockets there, and on macOS their whole paths may have 104 bytes
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 
 
@@ -53,7 +56,11 @@ def run_limited(
     if STOPPING.is_set():
         raise Interrupted
     ours, theirs = socket.socketpair()
-    with ours, theirs, stdout.open("ab") as out, stderr.open("ab") as err:
+    with ours, theirs, stdout.open("ab") as out, stderr.open("ab") as err, contextlib.ExitStack() as stack:
+        if len(temporary := environment.get("TMPDIR", "")) > _MAX_TMPDIR and not pass_fds:  # a sandbox hides /tmp
+            link = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seamtap-", dir="/tmp")), "tmp")
+            link.symlink_to(temporary)
+            environment = {**environment, "TMPDIR": str(link)}
         try:
             supervisor = subprocess.Popen(
                 [sys.executable, "-I", "-S", _SUPERVISOR, str(seconds), str(kept), *command],

@@ -13,6 +13,7 @@ from seamtap.harness.study.grading import grade
 from seamtap.harness.study.processes import InfrastructureFailure, Interrupted, read_ends
 from seamtap.recordings import ledger, names
 from seamtap.recordings.blobs import unpack
+from seamtap.recordings.compressed import exists
 from seamtap.recordings.errors import RunLocked
 from seamtap.recordings.logfile import make_private_folder
 from seamtap.recordings.plan import GRADER, NO_RESULT, study_grade
@@ -46,7 +47,7 @@ def _set_aside(folder: Path) -> int:
     """Move an unfinished attempt under attempts/, in one step. Returns the number of the next."""
     attempts = folder.parent / names.ATTEMPTS
     number = next(n for n in itertools.count(1) if not (attempts / f"{folder.name}.{n}").exists())
-    if not (folder / names.WIRE).exists():
+    if not exists(folder / names.WIRE):
         if folder.exists():
             folder.rmdir()
         return number

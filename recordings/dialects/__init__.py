@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from seamtap.recordings.dialects import second
 from seamtap.recordings.dialects.base import Dialect
 from seamtap.recordings.dialects.chat import Chat, Embeddings
 from seamtap.recordings.dialects.messages import Messages
@@ -31,6 +32,32 @@ METERS = {
         {"chat": Chat, "completions": Chat, "responses": Responses, "messages": Messages, "embeddings": Embeddings},
     ),
 }
+_GENERATING: tuple[str, ...] = (
+    "/generate",
+    "/invocations",
+    "/completion",
+    "/infill",
+    "/api/chat",
+    "/generative_scoring",
+)
+_GENERATING += ("/audio/transcriptions", "/audio/translations", ":generateContent", ":streamGenerateContent")
+_POOLING = ("/pooling", "/classify", "/score", "/rerank", "/reranking", "/embed", "/embedding", "/encode")
+METERS[2] = MeterRules(
+    {
+        **METERS[1].endpoints,
+        "/chat/completions/batch": "chat",
+        **dict.fromkeys(_GENERATING, "generate"),
+        **dict.fromkeys(_POOLING, "embeddings"),
+    },
+    {
+        "chat": second.Chat2,
+        "completions": second.Chat2,
+        "responses": second.Responses2,
+        "messages": second.Messages2,
+        "embeddings": second.Embeddings2,
+        "generate": second.Generate,
+    },
+)
 METER_VERSION = max(METERS)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_text, well_formed
+from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_text, parse, well_formed
 from seamtap.recordings.records import Choice, ToolCall
 from seamtap.recordings.sse import ServerEvent
 
@@ -25,6 +25,7 @@ class DraftCall:
     id: str = ""
     name: str = ""
     arguments: list[str] = field(default_factory=list)
+    by_server: bool = False
 
 
 @dataclass
@@ -37,7 +38,9 @@ class Draft:
     finish_reason: str = ""
 
     def choice(self) -> Choice:
-        calls = [ToolCall(well_formed(call.id), well_formed(call.name), _joined(call.arguments)) for call in self.calls]
+        calls = [
+            ToolCall(well_formed(c.id), well_formed(c.name), _joined(c.arguments), c.by_server) for c in self.calls
+        ]
         return Choice(_joined(self.text), _joined(self.reasoning), calls, well_formed(self.finish_reason) or None)
 
 
@@ -48,11 +51,17 @@ def error_message(error: Any) -> str:
 class Dialect:
     """Reads one response. The base class reads only errors, which is all that an unmetered path has."""
 
+    LAST_WORDS: tuple[bytes, ...] = (b"",)  # every event that can close a stream has one of these
+
     def __init__(self) -> None:
         self.model = ""
+        self.pending: str | None = None  # the id of a response that goes on in the background
         self.error: str | None = None
         self.has_output = False  # a generated token has arrived
         self.closed = False  # the stream's final event has arrived
+
+    def read_plain(self, body: bytes) -> None:
+        self.read_whole(as_object(parse(body)))
 
     def read_whole(self, body: Json) -> None:
         """Read an unstreamed response."""
@@ -85,3 +94,7 @@ class Dialect:
 
     def reply(self) -> list[Choice]:
         return []
+
+    def is_believable(self, usage: Usage, reply: list[Choice]) -> bool:
+        """Counts that are not are never final."""
+        return True

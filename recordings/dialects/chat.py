@@ -11,7 +11,7 @@ from seamtap.recordings.sse import ServerEvent
 from seamtap.recordings.tally import add_known
 
 
-def _usage(usage: Json) -> Usage:
+def _usage(usage: Json, /) -> Usage:
     details = as_object(usage.get("prompt_tokens_details"))
     return Usage(
         as_count(usage.get("prompt_tokens")),
@@ -33,6 +33,9 @@ def content_text(content: Any) -> str:
 
 
 class Chat(Dialect):
+    LAST_WORDS = (b"[DONE]",)
+    read_usage = staticmethod(_usage)
+
     def __init__(self) -> None:
         super().__init__()
         self._drafts: dict[int, Draft] = defaultdict(Draft)
@@ -129,8 +132,8 @@ class Chat(Dialect):
 
     def usage(self) -> Usage:
         if self._total is not None:
-            return _usage(self._total)
-        each = [_usage(usage) for usage in self._by_choice.values()] or [Usage()]
+            return self.read_usage(self._total)
+        each = [self.read_usage(usage) for usage in list(self._by_choice.values())] or [Usage()]
         # The choices share one prompt.
         return max(each, key=lambda usage: usage.prompt or 0)._replace(
             completion=_sum([usage.completion for usage in each]), reasoning=_sum([usage.reasoning for usage in each])

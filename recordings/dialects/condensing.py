@@ -1,9 +1,11 @@
-"""A stored chat stream as a few events, in place of one for each token. `check` reads millions of them.
+"""A stored stream as a few events, in place of one for each token. `check` reads millions of them.
 
 This is a shortcut only. Where it gives nothing, or anything but the recorded fields, the stream is read event by event.
 """
 
 from itertools import groupby
+from operator import attrgetter
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -106,3 +108,64 @@ def _additions(chunks: list[_Chunk]) -> tuple[list[tuple[str | int, int, bool] |
         if text:
             kinds[place], texts[place] = (field, choice.index, chunk.usage is None), text
     return kinds, texts
+
+
+class _BlockDelta(Struct, gc=False):
+    text: str = ""
+    thinking: str = ""
+    partial_json: str = ""
+
+
+class _Typed(Struct, gc=False):
+    """An event of Responses or of Messages."""
+
+    type: str
+    delta: str | _BlockDelta | None = None
+    index: int | None = None
+    output_index: int | None = None
+    item_id: str | None = None
+    error: None = None
+    object: None = None
+
+
+_decode_typed = msgspec.json.Decoder(_Typed).decode
+
+
+def condensed_by_type(body: bytes) -> list[ServerEvent] | None:
+    """The same for the APIs whose events have types: each stretch of deltas to one place becomes its last."""
+    lines = body.split(b"\n") if len(body) <= _MAX_BYTES and b"\r" not in body else [b"-"]
+    names, data = lines[0:-1:3], lines[1::3]
+    if len(lines) % 3 != 1 or lines[-1] or any(lines[2::3]) or body.count(b"\ndata: {") != len(data):
+        return None
+    if not all(name.startswith(b"event: ") for name in set(names)):
+        return None
+    try:
+        parsed = [_decode_typed(line[6:]) for line in data]
+    except (ValueError, RecursionError):
+        return None
+    events, start = [], 0
+    for place, members in groupby(zip(names, parsed, strict=True), _place_of):
+        deltas: list[Any] = [each.delta for _, each in members]
+        end = start + len(deltas)
+        events += [read_event(b"%b\n%b\n\n" % (names[n], data[n])) for n in range(end - 1 if place else start, end)]
+        if place and (field := place[0]):
+            events[-1].payload["delta"][field] = "".join(map(attrgetter(field), deltas))
+        elif place:
+            events[-1].payload["delta"] = "".join(deltas)
+        start = end
+    return events
+
+
+def _place_of(named: tuple[bytes, _Typed]) -> tuple[Any, ...] | None:
+    """The field of its delta that it adds to, and all else that decides where that goes."""
+    name, event = named
+    if type(delta := event.delta) is str:
+        return ("", name, event.type, event.output_index, event.item_id) if event.type.endswith(".delta") else None
+    if not isinstance(delta, _BlockDelta) or event.type != "content_block_delta":
+        return None
+    if delta.partial_json:
+        return None if delta.text or delta.thinking else ("partial_json", name, event.index)
+    return None if delta.text and delta.thinking else ("thinking" if delta.thinking else "text", name, event.index)
+
+
+SHORTCUTS = {"chat": condensed, "responses": condensed_by_type, "messages": condensed_by_type}

@@ -11,6 +11,8 @@ _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_cr
 
 
 class Messages(Dialect):
+    LAST_WORDS = (b"message_stop", b"error")
+
     def __init__(self) -> None:
         super().__init__()
         self._draft: Draft | None = None

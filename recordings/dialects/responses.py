@@ -22,6 +22,9 @@ def read_item(item: Json) -> Draft:
 
 
 class Responses(Dialect):
+    LAST_WORDS = (*(kind.encode() for kind in _FINAL_EVENTS), b"error")
+    read_item = staticmethod(read_item)
+
     def __init__(self) -> None:
         super().__init__()
         self._items: list[Draft] = []
@@ -41,7 +44,7 @@ class Responses(Dialect):
             self._read_delta(kind, self._items[self._place(payload, {})], as_text(payload.get("delta")))
         elif kind in ("response.output_item.added", "response.output_item.done"):
             item = as_object(payload.get("item"))
-            self._items[self._place(payload, item)] = draft = read_item(item)
+            self._items[self._place(payload, item)] = draft = self.read_item(item)
             self.has_output = self.has_output or bool(draft.calls or any(draft.text) or any(draft.reasoning))
         elif response := as_object(payload.get("response")):
             self.model = as_text(response.get("model")) or self.model
@@ -74,7 +77,7 @@ class Responses(Dialect):
         reason = as_object(response.get("incomplete_details")).get("reason")
         self._finish_reason = as_text(reason or response.get("status"))
         if output := as_objects(response.get("output")):  # some servers leave it empty after streaming the items
-            self._items, self._places = [read_item(item) for item in output], {}
+            self._items, self._places = [self.read_item(item) for item in output], {}
 
     def usage(self) -> Usage:
         details = as_object(self._usage.get("input_tokens_details"))

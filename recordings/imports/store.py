@@ -34,7 +34,7 @@ from seamtap.recordings.records import (
     now,
 )
 from seamtap.recordings.rows import run_columns
-from seamtap.recordings.writer import RunWriter
+from seamtap.recordings.writer import RunWriter, add_grade
 
 _JSON = {"content-type": "application/json"}
 
@@ -286,7 +286,6 @@ def _attach(run: Run, grade: Grade, result: Imported) -> None:
     if earlier and content(earlier[-1]) == content(grade):
         result.unchanged += 1
         return
-    with RunWriter(run.folder.parent, run.name) as writer:
-        writer.attest(grade, "graded" if grade.review else "imported")
+    add_grade(run.folder, grade, "graded" if grade.review else "imported")
     run.grades.append(grade)
     result.grades += 1

@@ -1,0 +1,113 @@
+"""A run that a proxy has open: one piece of work at a time on its file, and off the event loop when that is slow."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from seamtap.proxy.budgets import Budget
+from seamtap.proxy.exchange import Exchange
+from seamtap.proxy.refusals import cannot_record
+from seamtap.proxy.seams import Seams, StallWatch
+from seamtap.recordings.dialects.base import Usage
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.reader import read_run
+from seamtap.recordings.writer import RunWriter
+
+LARGE_BYTES = 1 << 19  # a few milliseconds of hashing and packing
+# Enough of them that a short piece of work never waits for somebody's long one.
+_THREADS = ThreadPoolExecutor(256, "seamtap")
+_Result = TypeVar("_Result")
+
+
+def off_the_loop(work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+    return asyncio.get_running_loop().run_in_executor(_THREADS, work)
+
+
+async def to_the_end(work: Awaitable[_Result]) -> _Result:
+    """A client that leaves meanwhile cancels its call afterwards, so that what was written is not left half done."""
+    future, was_cancelled = asyncio.ensure_future(work), False
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            was_cancelled = True
+    if was_cancelled and (task := asyncio.current_task()):
+        task.cancel()
+    return future.result()
+
+
+@dataclass(eq=False)
+class LiveRun:
+    writer: RunWriter
+    in_flight: set[Exchange] = field(default_factory=set)
+    watch: StallWatch | None = None
+    seams: Seams = field(default_factory=Seams)
+    watched: int = 0  # the opening of its file that `watch` has followed
+    _queued: int = 0
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _reserved: dict[object, Usage] = field(default_factory=dict)
+    _freed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @classmethod
+    def of(cls, writer: RunWriter, seams: Seams) -> "LiveRun":
+        run = cls(writer)
+        run.watch_again(seams)
+        return run
+
+    def watch_again(self, seams: Seams) -> None:
+        """Start the stall seams from what is on disk."""
+        self.watch = StallWatch(seams, read_run(self.writer.folder)) if seams.watch_stalls else None
+        self.seams, self.watched = seams, self.writer.openings
+
+    async def write(self, work: Callable[[], _Result], is_large: bool, warn: Callable[[str], None]) -> _Result:
+        """Do `work` while nothing else writes this run, and while its file is the one at its path."""
+        writer = self.writer
+        try:
+            if not (is_large or self._queued) and writer.lock.acquire(blocking=False):
+                try:
+                    if self.watched == writer.openings and writer.is_in_place():
+                        return work()
+                finally:
+                    writer.lock.release()
+            self._queued += 1
+            try:
+                return await to_the_end(self._in_turn(work, warn))
+            finally:
+                self._queued -= 1
+        except (OSError, SeamtapError) as error:
+            self.watched *= not self.watch  # it may have seen a call that is not on the record
+            raise cannot_record(error) from None
+
+    async def _in_turn(self, work: Callable[[], _Result], warn: Callable[[str], None]) -> _Result:
+        def mended() -> _Result:
+            with self.writer.lock:
+                if warning := self.writer.mend():
+                    warn(warning)
+                if self.watched != self.writer.openings:
+                    self.watch_again(self.seams)
+                return work()
+
+        async with self._turn:
+            return await off_the_loop(mended)
+
+    def reported(self) -> list[Usage]:
+        """What the calls in flight have used so far."""
+        return [exchange.meter.dialect.usage() for exchange in list(self.in_flight)]
+
+    async def reserve(self, call: object, most: Usage, budget: Budget) -> None:
+        """Wait while the calls in flight might yet spend the budget. Whether they did is known once they end."""
+        while True:
+            for exchange in list(self.in_flight):
+                exchange.catch_up()
+            tally = self.writer.tally
+            if not budget.spent(tally, self._reserved.values()) or budget.spent(tally, self.reported()):
+                break
+            self._freed.clear()
+            await self._freed.wait()
+        self._reserved[call] = most
+
+    def free(self, call: object) -> None:
+        if self._reserved.pop(call, None):
+            self._freed.set()

@@ -1,0 +1,69 @@
+"""The names that servers and gateways give to token counts. They belong to version 2 of the meter."""
+
+from functools import cache
+
+from seamtap.recordings.dialects.base import Usage
+from seamtap.recordings.jsonvalues import Json, as_count, as_object
+
+_PROMPT = ("prompt_tokens", "input_tokens", "tokens_evaluated", "prompt_eval_count", "promptTokenCount")
+_COMPLETION = ("completion_tokens", "output_tokens", "tokens_predicted", "eval_count", "candidatesTokenCount")
+_TOTAL = ("total_tokens", "totalTokenCount")
+_CACHED = (
+    "prompt_tokens_details.cached_tokens",
+    "input_tokens_details.cached_tokens",
+    "prompt_cache_hit_tokens",  # DeepSeek
+    "cache_read_input_tokens",  # gateways to Anthropic
+    "cached_tokens",
+    "cachedContentTokenCount",
+)
+_WRITTEN = (
+    "prompt_tokens_details.created_cache_tokens",
+    "prompt_tokens_details.cache_write_tokens",
+    "prompt_tokens_details.cache_creation_tokens",
+    "input_tokens_details.cache_write_tokens",
+    "cache_creation_input_tokens",
+)
+_REASONING = (
+    "completion_tokens_details.reasoning_tokens",
+    "output_tokens_details.reasoning_tokens",
+    "reasoning_tokens",  # SGLang
+    "thoughtsTokenCount",
+)
+
+
+@cache
+def _split(places: tuple[str, ...]) -> list[list[str]]:
+    return [place.split(".") for place in places]
+
+
+def count_in(values: Json, *places: str) -> int | None:
+    """From the first of these dotted places that has a count."""
+    for outer, *inner in _split(places):
+        if (value := values.get(outer)) is not None:
+            for key in inner:
+                value = as_object(value).get(key)
+            if (count := as_count(value)) is not None:
+                return count
+    return None
+
+
+def usage_in(values: Json, /) -> Usage:
+    """Where a stated total shows that reasoning or cached tokens were left out of their count, they are put back."""
+    usage = Usage(*(count_in(values, *places) for places in (_PROMPT, _COMPLETION, _CACHED, _WRITTEN, _REASONING)))
+    total = count_in(values, *_TOTAL)
+    if total is None or usage.prompt is None or usage.completion is None:
+        return usage
+    if (rest := total - usage.prompt - usage.completion) and rest == usage.reasoning:
+        return usage._replace(completion=usage.completion + rest)
+    if rest and rest == (usage.cached or 0) + (usage.cache_write or 0):
+        return usage._replace(prompt=usage.prompt + rest)
+    return usage
+
+
+def adds_up(values: Json) -> bool:
+    usage = usage_in(values)
+    return (count_in(values, *_TOTAL) or None) in (None, (usage.prompt or 0) + (usage.completion or 0))
+
+
+def is_placeholder(values: Json) -> bool:
+    return not any(usage_in(values))
