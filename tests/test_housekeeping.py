@@ -1,0 +1,173 @@
+"""Files change under a running proxy, and runs get damaged. No call is lost, and no other run is hidden."""
+
+import json
+import os
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.proxy.budgets import Budget
+from seamtap.proxy.embedded import loop_thread, recording
+from seamtap.proxy.runs import NamedRuns
+from seamtap.proxy.seams import Seams
+from seamtap.proxy.settings import Settings
+from seamtap.recordings import chain, read_run
+from seamtap.viewer import Site
+from tests.builders import make_run
+from tests.support import CHAT, PATIENCE, STREAM, Client, ask, read_answer, rows, seamtap
+
+
+def rsync(folder):
+    for path in list(folder.iterdir()):
+        os.replace(shutil.copy(path, folder / ".part"), path)
+
+
+def keep_lines(folder, count):
+    wire = folder / "wire.jsonl"
+    os.truncate(wire, sum(map(len, wire.read_bytes().splitlines(keepends=True)[:count])))
+
+
+def scribble(folder):
+    with (folder / "wire.jsonl").open("a") as wire:
+        wire.write("a note\n")
+
+
+# Each with how many of the two earlier calls are left, and whether the run's totals then say that they lack some.
+CHORES = {
+    "deleted": (shutil.rmtree, 0, False),
+    "set deleted": (lambda folder: shutil.rmtree(folder.parent), 0, False),
+    "moved": (lambda folder: folder.rename(folder.parent.with_name("archive")), 0, False),
+    "replaced": (rsync, 2, False),
+    "wire deleted": (lambda folder: (folder / "wire.jsonl").unlink(), 0, True),
+    "emptied": (lambda folder: keep_lines(folder, 0), 0, True),
+    "cut short": (lambda folder: keep_lines(folder, 3), 1, True),
+    "damaged": (scribble, 0, False),
+}
+
+
+def texts(run):
+    return [call.request_json()["messages"][0]["content"] for call in run.calls if call.outcome == "complete"]
+
+
+@pytest.mark.parametrize("seams", [[], ["stall_stop"]], ids=["plain", "watched"])
+@pytest.mark.parametrize("name", CHORES)
+def test_calls_in_flight_and_later_ones_are_recorded_at_the_runs_path(proxied, upstream, out, name, seams):
+    chore, kept, lacks_some = CHORES[name]
+    proxy, path = proxied(labels={"team": "x"}, seams=Seams.parse(seams, Thresholds())), f"/r/a{CHAT}"
+    earlier, usual, is_done = ["one", "two"], upstream.answer, threading.Event()
+    for text in earlier:
+        proxy.post(ask(text), path)
+
+    def slowly(served):
+        served.stream(STREAM[:1], end=False)
+        is_done.wait(PATIENCE)
+        served.chunk(b"".join(STREAM[1:]))
+        served.chunk(b"")
+
+    upstream.answer = slowly
+    in_flight = proxy.send(ask("open", stream=True), path).getresponse()
+    upstream.answer = usual
+    chore(out / "a")
+    is_done.set()
+    assert read_answer(in_flight).is_whole and proxy.post(ask("one"), path).status == 200
+    run = read_run(out / "a")
+    assert (texts(run), len(run.calls), run.labels) == ([*earlier[:kept], "open", "one"], kept + 2, {"team": "x"})
+    assert rows("runs", out / "a")[0]["lower_bound"] == lacks_some == bool(run.warnings)
+    seamtap("check", out / "a", "--claim", f"calls={kept + 2}")
+
+
+@pytest.mark.parametrize("damage", ["wire.jsonl", "run.jsonl", "a later format"])
+def test_a_run_that_cannot_be_continued_is_set_aside_untouched(proxied, out, damage):
+    file = make_run(out, "a") / (damage if "." in damage else "wire.jsonl")
+    old, new = (b'"time":"2', b'"time":"1') if "." in damage else (b'"format":1', b'"format":9')
+    file.write_bytes(damaged := file.read_bytes().replace(old, new))
+    assert proxied().post(ask(), f"/r/a{CHAT}").status == 200
+    assert texts(read_run(out / "a")) == ["hi"] and (out / "a.unreadable-1" / file.name).read_bytes() == damaged
+
+
+def test_an_agent_that_deletes_its_recording_gets_no_new_budget_and_no_lower_total(upstream, out):
+    with recording(Settings(upstream=upstream.url, out=out, budget=Budget(tokens=30)), "a", {"task": "t"}) as run:
+        with run.proxy() as url:
+            post = Client(url.removesuffix("/v1")).post
+            statuses = [post(ask()).status, post(ask()).status]
+            shutil.rmtree(out)
+            statuses += [post(ask()).status, post(ask()).status]
+        rsync(out / "a")
+        run.end("exited", 0)
+        run.writer.grade("test", True)
+    (row,) = rows("runs", out)
+    assert statuses == [200, 200, 200, 401]
+    assert (row["tokens"], row["lower_bound"], row["labels"], row["resolved"]) == (12, True, {"task": "t"}, True)
+    assert "lacks 2 earlier calls" in seamtap("check", out, "--claim", "rate=100%").stderr
+
+
+def test_grades_and_reviews_can_be_added_while_the_proxy_is_up(proxied, out, tmp_path):
+    proxy, report = proxied(labels={"task": "t"}), tmp_path / "report.json"
+    proxy.post(ask(), f"/r/a{CHAT}")
+    report.write_text(json.dumps({"t": {"resolved": True}}))
+    seamtap("import", "swebench", report, "--out", out)
+    seamtap("review", out / "a", "--accept", "--reason", "Merged")
+    assert proxy.post(ask(), f"/r/a{CHAT}").status == 200
+    assert [(row["calls"], row["resolved"], row["accepted"]) for row in rows("runs", out)] == [(2, True, True)]
+    seamtap("check", out, "--claim", "rate=100%")
+
+
+def test_events_come_from_many_threads_and_none_rereads_the_others(upstream, out, monkeypatch):
+    followed, follow = [], chain.follow
+    with recording(Settings(upstream=upstream.url, out=out), "a") as run, monkeypatch.context() as patch:
+        patch.setattr(chain, "follow", lambda *arguments: followed.append(1) or follow(*arguments))
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(lambda number: run.event("step", {"n": number}), range(500)))
+    assert not followed and sorted(event.data["n"] for event in read_run(out / "a").events) == list(range(500))
+
+
+DAMAGES = {
+    "a changed byte": lambda wire: wire.write_bytes(wire.read_bytes().replace(b"hello", b"hullo", 1)),
+    "a missing file": lambda wire: wire.unlink(),
+    "a later format": lambda wire: wire.write_bytes(wire.read_bytes().replace(b'"format":1', b'"format":9')),
+    "bad zstd": lambda wire: wire.rename(f"{wire}.zst"),
+}
+
+
+@pytest.fixture(params=DAMAGES)
+def damaged(request, out):
+    for name in ("bad", "good"):
+        make_run(out, name, resolved=True, task=name)
+    seamtap("runs", out)  # so that a summary of the sound run is in the cache
+    DAMAGES[request.param](out / "bad/wire.jsonl")
+    return out
+
+
+@pytest.mark.parametrize("command", ["runs", "calls", "steps"])
+def test_a_listing_has_the_sound_runs_and_names_the_damaged_one(damaged, command):
+    result = seamtap(command, damaged, "--format", "json", status=1)
+    assert [row["run"] for row in json.loads(result.stdout)] == ["good"]
+    assert "left out the run bad" in result.stderr and "lacks 1 run that cannot be read (bad)" in result.stderr
+
+
+def test_figures_exports_and_pages_say_that_they_lack_a_run(damaged, tmp_path):
+    (row,) = json.loads(seamtap("analyze", damaged, "--format", "json", status=1).stdout)
+    assert (row["runs"], row["damaged_runs"], row["lower_bound"]) == (1, 1, True)
+    assert "damaged_runs" in seamtap("budgets", damaged, status=1).stdout
+    seamtap("export", "atif", damaged, "--out", tmp_path / "atif", status=1)
+    assert os.listdir(tmp_path / "atif") == ["good.json"]
+    seamtap("report", damaged, "--out", tmp_path / "report.html", status=1)
+    for page in ((tmp_path / "report.html").read_text(), Site(damaged).page()):
+        assert "Every figure here lacks 1 run" in page and "The run bad is left out" in page
+
+
+def test_a_run_that_has_long_been_idle_is_let_go(out, monkeypatch):
+    async def use(runs):
+        await runs.acquire("a")
+        runs.release("a")
+        runs.close_idle()
+        return seamtap("compress", out).stderr
+
+    named = NamedRuns(Settings(upstream="http://127.0.0.1", out=out), {})
+    with loop_thread() as run:
+        assert "left 1 run that a writer holds" in run(use(named))
+        monkeypatch.setattr("seamtap.proxy.runs.IDLE_SECONDS", -1)
+        assert "Compressed 1 run" in run(use(named))
