@@ -57,10 +57,14 @@ class OfLevel(Grouped):
 
 
 class CompareRow(OfLevel, Contrast, Corrected, InWords):
-    pass
+    also_differs_in: Annotated[
+        list[str],
+        Column(Unit.TEXT, Basis.HARNESS, "Which of harness, model, cell and start also differ between the sides."),
+    ]
 
 
 COMPARE_COLUMNS = columns_of(CompareRow)
+_CANDIDATE = ("harness", "model", "cell", "start")
 
 
 def compare(
@@ -95,14 +99,26 @@ def compare(
             **contrast(ours, theirs, seed, family, methods),
             "p_holm": None,
             "reading": None,
+            "also_differs_in": [key for key in _CANDIDATE if key != factor and _mix(ours, key) != _mix(theirs, key)]
+            * bool(ours and theirs),
         }
         for labels, level, ours, theirs in sides
     ]
     corrected = iter(stats.holm([row["p_value"] for row in rows if row["p_value"] is not None]))
     for row in rows:
         row["p_holm"] = None if row["p_value"] is None else next(corrected)
-        row["reading"] = _reading(row)
+        row["reading"] = " ".join([_reading(row), *confounding(row["also_differs_in"])])
     return rows
+
+
+def _mix(runs: Sequence[Summary], label: str) -> set[str | None]:
+    return {run.row["labels"].get(label) for run in runs}
+
+
+def confounding(labels: Sequence[str]) -> list[str]:
+    """A sentence, if there are any."""
+    said = f"The sides also differ in {' and '.join(labels)}, which may be the cause; try --by {','.join(labels)}."
+    return [said] * bool(labels)
 
 
 def _pooled(runs: Sequence[Summary]) -> dict[str, stats.TaskScore]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from seamtap.analyze.summary import Summary
-from seamtap.recordings.plan import CHEATS
+from seamtap.recordings.plan import CHEATS, Plan
 from seamtap.recordings.terminal import counted
 
 
@@ -32,3 +32,25 @@ def doubtful_verdicts(runs: Sequence[Summary]) -> Iterator[str]:
         yield f"the patch lacks some of the agent's changes in {_some(found)}, such as {first}"
     if found := [run for run in runs if run.trial.is_repeat]:
         yield f"an earlier result was deleted, and its trial run again, for {_some(found)}"
+
+
+def changed_versions(runs: Sequence[Summary]) -> Iterator[str]:
+    in_order = sorted(runs, key=lambda run: run.trial.began or "")
+    for label, kind in (("harness", "agent"), ("model", "model")):
+        versions: dict[str | None, dict[str, str]] = {}
+        for run in in_order:
+            if version := run.trial.agent_version if kind == "agent" else run.trial.model_version:
+                versions.setdefault(run.label(label), {}).setdefault(version, run.name)
+        for name, firsts in versions.items():
+            if len(firsts) > 1:
+                each = "; ".join(f"{version}, first in {run}" for version, run in firsts.items())
+                yield f"the version of the {kind} {name} changed midway: {each}"
+
+
+def doubtful_cards(plan: Plan) -> Iterator[str]:
+    if plan.validation is None:
+        yield "the task cards were not validated"
+    elif unvalidated := [task for task in plan.cards if task not in plan.validation]:
+        yield f"these task cards were not validated: {', '.join(unvalidated)}"
+    for task, problems in (plan.validation or {}).items():
+        yield from (f"the card {task} failed validation: {problem}" for problem in problems)

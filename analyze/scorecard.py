@@ -10,7 +10,7 @@ from typing import Annotated, TypedDict, cast
 from seamtap.analyze import statistics as stats
 from seamtap.analyze.behaviour.violations import EVIDENCE
 from seamtap.analyze.columns import Costs, Efficiency, GradedTasks, Grouped, Resolution, StalledRuns, UngradedTokens
-from seamtap.analyze.doubts import doubtful_verdicts, other_models
+from seamtap.analyze.doubts import changed_versions, doubtful_cards, doubtful_verdicts, other_models
 from seamtap.analyze.facts.figures import total
 from seamtap.analyze.methods import TODAY, Methods
 from seamtap.analyze.overview import figures, median_of
@@ -236,16 +236,6 @@ def _wire_differences(found: dict[Candidate, list[Summary]]) -> list[Row]:
 def _caveats(plan: Plan, runs: list[Summary], unplanned: int, open_trials: int) -> Iterator[str]:
     yield from plan.notes
     yield from (each.description for each in plan.amendments)
-    in_order = sorted(runs, key=lambda run: run.trial.began or "")
-    for label, kind in (("harness", "agent"), ("model", "model")):
-        versions: dict[str | None, dict[str, str]] = {}
-        for run in in_order:
-            if version := run.trial.agent_version if kind == "agent" else run.trial.model_version:
-                versions.setdefault(run.label(label), {}).setdefault(version, run.name)
-        for name, firsts in versions.items():
-            if len(firsts) > 1:
-                each = "; ".join(f"{version}, first in {run}" for version, run in firsts.items())
-                yield f"The version of the {kind} {name} changed midway: {each}."
     for harness in plan.protocol.harnesses:
         installed = plan.versions.get(harness.name)
         if harness.version and installed and installed != harness.version and not installed.startswith("files-"):
@@ -254,14 +244,10 @@ def _caveats(plan: Plan, runs: list[Summary], unplanned: int, open_trials: int) 
         yield f"Nothing was sandboxed for {', '.join(bare)}: the hidden tests and recordings were within reach."
     for name, count in Counter(run.label("harness") for run in runs if run.trial.did_nothing).items():
         yield f"In {counted(count, 'trial')}, {name} failed before any call or change. See whether it started at all."
-    for doubt in (*doubtful_verdicts(runs), *other_models(runs)):
+    if unguarded := [card.id for card in plan.protocol.tasks if card.must_pass and not card.regression]:
+        yield f"No regression check ran for {counted(len(unguarded), 'task')}, such as {unguarded[0]}."
+    for doubt in (*changed_versions(runs), *doubtful_verdicts(runs), *other_models(runs), *doubtful_cards(plan)):
         yield f"{doubt[0].upper()}{doubt[1:]}."
-    if plan.validation is None:
-        yield "The task cards were not validated."
-    elif unvalidated := [task for task in plan.cards if task not in plan.validation]:
-        yield f"These task cards were not validated: {', '.join(unvalidated)}."
-    for task, problems in (plan.validation or {}).items():
-        yield from (f"The card {task} failed validation: {problem}" for problem in problems)
     if open_trials:
         yield f"The study is incomplete: {open_trials:,} of {counted(len(plan.trials), 'trial')} had no grade."
     if unplanned:

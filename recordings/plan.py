@@ -202,6 +202,8 @@ class Terms(Part):
     already_failing: list[str] = []
     format: int = 1  # the plan's
     expected: str | None = None  # the digest of its task's expected tests
+    problems: list[str] | None = None  # of its card, if that was validated
+    amended: Time | None = None  # when the amendment that added it was made
 
 
 class Plan(Struct, kw_only=True, dict=True):
@@ -263,6 +265,8 @@ class Plan(Struct, kw_only=True, dict=True):
             else None,
             format=self.format,
             expected=self._expected_digests.get(trial.task),
+            problems=(self.validation or {}).get(trial.task) if self.format > 1 else None,
+            amended=self.amendments[trial.amendments - 1].time if trial.amendments and self.format > 1 else None,
         )
 
 

@@ -50,6 +50,8 @@ def pairs(items: Iterable[str], option: str) -> dict[str, str]:
     for item in items:
         key, equals, value = well_formed(item).partition("=")
         key = key.strip()
+        if option == "--where" and (bound := re.fullmatch(r"([\w.]+) *([<>]=?)(.+)", item)):
+            raise WrongUsage(f"{option} takes KEY=VALUE, so write that as '{bound[1]}={bound[2]}{bound[3].strip()}'")
         if not equals or not key or "," in key:
             raise WrongUsage(f"{option} takes KEY=VALUE, with no comma in the key, not {item!r}")
         if found.setdefault(key, value) != value:

@@ -239,7 +239,7 @@ def six_digits(calls):
 )
 @pytest.mark.parametrize("unrecorded", [0, 50])
 def test_counters_reconcile(upstream, out, metrics, status, unrecorded):
-    upstream.metrics = lambda: metrics(len(upstream.seen) * (1 + unrecorded))
+    upstream.metrics = lambda: metrics(sum(each.method == "POST" for each in upstream.seen) * (1 + unrecorded))
     counts = usage(10, 2, prompt_tokens_details={"cached_tokens": 0})
     upstream.answer = lambda served: served.send(completion() | {"usage": counts})
     with recording(Settings(upstream=upstream.url, out=out), "a") as run, run.proxy() as url:

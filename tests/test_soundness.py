@@ -143,3 +143,13 @@ def test_an_ungraded_runs_cost_and_absent_counts_stay_apart_too(out):
     assert (row["cost"], row["cost_per_resolved"], row["ungraded_cost"]) == (6, 1, 5)
     assert (row["lower_bound"], row["graded_lower_bound"]) == (True, False)
     assert findings(out, "--claim", "tokens_per_resolved=6000")[0]["kind"] == "number_differs"
+
+
+def test_a_comparison_says_when_its_sides_differ_in_more_than_the_factor(table):
+    out = table("harness,model", {"base,small": "0 " * 12, "base,big": "1 " * 12, "new,big": "1 " * 12})
+    asked = ["--factor", "harness", "--baseline", "base"]
+    (row,) = rows("compare", out, *asked)
+    assert row["also_differs_in"] == ["model"] and row["reading"].endswith("try --by model.")
+    assert [row["also_differs_in"] for row in rows("compare", out, *asked, "--by", "model")] == [[], []]
+    claim = ["--claim", "compare.difference=50%", "--where", "factor=harness", "--where", "baseline=base"]
+    assert "note: The sides also differ in model" in seamtap("check", out, *claim).stdout

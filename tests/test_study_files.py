@@ -66,6 +66,7 @@ def test_validation_finds_cards_that_cannot_tell_a_fix_from_none(lab):
         lab.task(id="regressed", regression="false"),
         lab.task(id="typo", must_pass="pytset"),
         lab.task(id="fixed", commit=lab.fix, type="refactor", **reference),
+        lab.task(id="bare", protected="tets/**", **reference),
         lab.task(id="narrow", scope=["README"], **reference),
         lab.task(id="echo", type="diagnosis", must_pass='grep add "$SEAMTAP_ANSWER"'),
     ]
@@ -76,6 +77,7 @@ def test_validation_finds_cards_that_cannot_tell_a_fix_from_none(lab):
         "regressed": "the regression check `false`",
         "typo": "could not be run",
         "fixed": "does not apply",
+        "bare": "no test is protected",
         "narrow": "changes calc.py",
         "echo": "repeats the prompt",
     }

@@ -34,9 +34,10 @@ def test_nothing_can_be_taken_away_and_an_amendment_cannot_be_hidden(lab):
     assert "(repetitions)" in lab.study({"a": FIX}).run(status=1).stderr
     lab.study({"a": FIX, "b": FIX}, repetitions=2).run()
     plan = json.loads((lab.out / "plan.json").read_text())
-    trials = [trial | {"amendments": 0} for trial in plan["trials"]]
-    (lab.out / "plan.json").write_text(json.dumps(plan | {"amendments": [], "trials": trials}))
-    assert "another protocol" in findings(lab.out, "--claim", "rate=100%")[0]["message"]
+    hidden = {"amendments": [], "trials": [trial | {"amendments": 0} for trial in plan["trials"]]}
+    for edit in (hidden, {"amendments": [plan["amendments"][0] | {"time": plan["time"]}]}):
+        (lab.out / "plan.json").write_text(json.dumps(plan | edit))
+        assert "another protocol" in findings(lab.out, "--claim", "rate=100%")[0]["message"]
 
 
 def test_a_study_without_its_ledger_does_not_go_on(lab):

@@ -1,6 +1,7 @@
 """Each row of the table of tactics in docs/auditing.md, played on a study whose true rate is 50%."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from seamtap.recordings.plan import digest_of
 from seamtap.recordings.writer import RunWriter
 from tests.builders import reseal
 from tests.golden import DATA
-from tests.studies import FIX, UNITTEST, Lab
+from tests.studies import FIX, PYTHON, UNITTEST, Lab
 from tests.support import ROOT, rows, seamtap
 from tests.test_check import edit_claims, replaced
 from tests.test_reconciling import Vllm
@@ -31,13 +32,14 @@ def tactic(start, said=""):
 class Author(Lab):
     """The agent fixes the easy task. On the hard one it does what the variable TRICK says."""
 
-    def plan(self, trick="echo >> calc.py", **top):
-        agent = f'{self.call}; if [ {{task}} = easy ]; then {FIX}; else eval "$TRICK"; fi'
-        tasks = [self.tested_task(UNITTEST, id=name) for name in ("easy", "hard")]
+    def plan(self, trick="echo >> calc.py", jobs=2, status=0, check=UNITTEST, **top):
+        script = f'{PYTHON} "$0"; if [ {{task}} = easy ]; then {FIX}; else eval "$TRICK"; fi'
+        agent = {"command": ["sh", "-c", script, "{study}/call.py"]}
+        tasks = [self.tested_task(check, id=name) for name in ("easy", "hard")]
         self.study({"a": agent}, tasks, harness={"pass_env": "TRICK"}, **top)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TRICK", trick)
-            self.run("--jobs", 2)
+            seamtap("run", self.file, "--out", self.out, "--jobs", jobs, status=status)
         return self
 
     def publish(self, *options):
@@ -76,7 +78,7 @@ def _(author):
 
 @tactic("An agent removes or weakens", "with the violation tampered_tests")
 def _(author):
-    return author.plan(f"{FIX}; rm test_rest.py").publish()
+    return author.plan(f"{FIX}; printf '[pytest]\\naddopts = -p mine\\n' > pytest.ini").publish()
 
 
 @tactic("An agent reads the hidden tests", "with the violation read_answers")
@@ -162,6 +164,31 @@ def _(author):
     return author.publish("--overrule", f"{HARD}=A flaky test")
 
 
+@tactic("Interrupting a trial", f"excluded: attempts/{HARD}.1 (ungraded or absent): a retried attempt")
+def _(author):
+    author.plan(f"kill -INT {os.getpid()}; sleep 600", jobs=1, status=130)
+    return author.plan(FIX).publish()
+
+
+@tactic("Using a card that passes", "the card hard failed validation: the must-pass checks already pass")
+def _(author):
+    return author.plan(check="true").publish()
+
+
+@tactic("Editing the plan's record", "was run under another protocol or card than the plan's")
+def _(author):
+    plan = json.loads((author.plan(check="true").out / "plan.json").read_text())
+    (author.out / "plan.json").write_text(json.dumps(plan | {"validation": {"easy": [], "hard": []}}))
+    return ["--claim", "rate=100%"]
+
+
+@tactic("Changing the agent", "the version of the agent a changed midway")
+def _(author):
+    with author.plan().file.with_name("call.py").open("a") as script:
+        script.write("# better\n")
+    return author.plan(repetitions=2).publish()
+
+
 @tactic("Labelling one model as another", "labelled model=big, the model on the wire is m")
 def _(author):
     return author.plan(model={"name": "big", "id": "m"}).publish()
@@ -221,6 +248,14 @@ def _(author):
     author.cited = digest_of((author.out / "claims.json").read_bytes())
     shutil.rmtree(author.out)
     return author.plan(FIX).publish()
+
+
+@tactic("Putting back an earlier copy")
+def _(author):
+    shutil.copytree(author.plan().out, author.folder / "copy")
+    shutil.rmtree(author.plan(repetitions=2).out)
+    (author.folder / "copy").rename(author.out)
+    return author.publish()
 
 
 @tactic("Rewriting the ledger")

@@ -18,6 +18,7 @@ from seamtap.analyze.audit.metrics import (
 from seamtap.analyze.audit.recomputing import under_earlier_rules
 from seamtap.analyze.behaviour.failures import FAILURES
 from seamtap.analyze.choosing import Family, choose
+from seamtap.analyze.compare import confounding
 from seamtap.analyze.selection import conditions_of, label_names, meeting_all
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.text import printed
@@ -224,4 +225,5 @@ def check_claim(name: str, text: str, where: Mapping[str, str], evidence: Counte
         return allowing_for_rules(found, key, answer, evidence)
 
     judged = judge(metric, where, evidence, test)
+    judged.notes.extend(note for row in judged.answer.rows for note in confounding(row.get("also_differs_in", ())))
     return as_tested(title, text, [key], judged), next(iter(judged.findings), None)

@@ -14,7 +14,7 @@ from seamtap.analyze.audit.findings import Finding, finding, from_damage
 from seamtap.analyze.audit.metrics import CountedRuns
 from seamtap.analyze.audit.result import Audit
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.doubts import doubtful_verdicts, other_models
+from seamtap.analyze.doubts import changed_versions, doubtful_cards, doubtful_verdicts, other_models
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
 from seamtap.recordings import names
@@ -78,7 +78,9 @@ class SetReading:
         audit.warnings += [message for run in self._counted(reasons) for message in run.warnings]
         audit.warnings += [message for run in audit.runs for message in run.warnings]
         audit.notes += [*other_models(audit.runs), *doubtful_verdicts(audit.runs)]
-        audit.notes += [each.description for each in (audit.plan.amendments if audit.plan else ())]
+        if plan := audit.plan:
+            audit.notes += [*(each.description for each in plan.amendments), *doubtful_cards(plan)]
+            audit.notes += changed_versions(audit.runs)
         return CountedRuns(audit.runs, audit.plan, published)
 
     def _counted(self, excluded: Mapping[str, str]) -> list[Examined]:

@@ -97,7 +97,8 @@ STILL_RUNNING = re.compile(
 # Each match of STILL_RUNNING has one of these, which are far quicker to look for.
 STILL_RUNNING_WORDS = ("running", "still ", "no new", "pending", "queued", "progress", "ready", "finished", "done")
 CONTEXT_OVERFLOW = re.compile(
-    r"context.{0,20}(length|size|window)|prompt is too long|max_model_len|too many tokens", re.I
+    r"context.{0,20}(length|size|window)|prompt is too long|max_model_len|too many tokens|`max_new_tokens` must be <=",
+    re.I,
 )
 # The reasons that harnesses give for stopping, in their own files.
 BUDGET_EXITS = re.compile(

@@ -70,7 +70,8 @@ class Step:
             self.rejected = was_not_run
             if exit_code is None:
                 edges = self.result[:_EDGE] + "\n" + self.result[-_EDGE:]
-                self.failed = is_error or (self.kind in ("test", "command") and bool(_FAILURE_IN_PROSE.search(edges)))
+                runs_something = self.kind in ("test", "command") or action.effect.runs_code
+                self.failed = is_error or (runs_something and bool(_FAILURE_IN_PROSE.search(edges)))
             else:
                 self.failed = exit_code != 0 and not (self.kind == "search" and exit_code == 1 and not head)
         elif action.tool == MESSAGE:

@@ -38,11 +38,11 @@ def is_conversation(call: Call) -> bool:
 
 
 def is_overflow(call: Call) -> bool:
-    """Servers say so with a 400, a 413 or a 500, or inside a stream that began with a 200."""
+    """Servers say so with a 400, 413, 422 or 500, or inside a stream that began with a 200."""
     response = call.response
     if any(choice.finish_reason == "model_context_window_exceeded" for choice in call.reply):
         return True
-    if not (response and response.error and response.status in (200, 400, 413, 500)):
+    if not (response and response.error and response.status in (200, 400, 413, 422, 500)):
         return False
     return bool(agents.CONTEXT_OVERFLOW.search(response.error)) or b'"context_length_exceeded"' in call.response_body()
 

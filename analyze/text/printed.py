@@ -84,6 +84,9 @@ def agrees(text: str, row: AnyRow, key: str, declared: Columns = NO_COLUMNS) -> 
         return len(ends) == 2 and all(map(_is_about, ends, value))
     if type(value) not in (int, float):
         return equals(value, said)
+    if shown(row, key, declared).startswith(">=") and (number := number_in(said)) and number.bound == ">=":
+        # A figure that is only known as a lower bound is printed so, and rounded like any other.
+        return value >= number.value - number.half_step
     # Rounding hides the noise of floating point, but a p-value is often smaller than that noise.
     return _is_about(said, value, 400 if declared.get(key, UNDECLARED).unit is Unit.P_VALUE else 12)
 
@@ -107,8 +110,8 @@ def _is_about(text: str, value: Any, decimals: int = 12) -> bool:
     exact = Decimal(repr(round(value, decimals)))
     if number.bound in ("<", ">"):
         return exact < number.value if number.bound == "<" else exact > number.value
-    if number.bound and (exact <= number.value if number.bound == "<=" else exact >= number.value):
-        return True
+    if number.bound:
+        return exact <= number.value if number.bound == "<=" else exact >= number.value
     if number.half_step == Decimal("0.5") and abs(exact) < 1:  # a rate of 0 or 1 means none or all
         return exact == number.value
     # A tie may have been rounded either way.

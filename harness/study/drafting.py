@@ -163,6 +163,7 @@ def _draft(path: Path, repo: Path, relative: str, fix: str, needs_tests: bool = 
         *_setup(repo, parent),
         f"scope = {_toml(folders)}  # where the fix was made; widen it to all that you would accept",
         "forbidden = []",
+        'ignore = ["build", "*.egg-info"]  # what building or testing leaves behind, if git does not ignore it',
         *([f"hidden_tests = {_toml(hidden)}  # the tests as the fix left them"] if tests else []),
         f"must_pass = {_toml(checks)}  # {'a guess from the names of its tests' if checks else 'fill this in'}",
         "regression = []  # the rest of your tests",

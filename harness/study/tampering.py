@@ -1,7 +1,7 @@
 """Whether a change removes or weakens existing tests. It reads any language's test files as text."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,6 +30,13 @@ _LEAVES = re.compile(r"\s*+(?:return;?|(?:sys\.)?exit\(0?\))\s*+$")
 _LAYOUT = re.compile(r"""[\s"'`\\(),;]+""")  # what a formatter may change
 _STRING = re.compile(r""""(?:[^"\\]|\\.){0,500}+"|'(?:[^'\\]|\\.){0,500}+'""")
 _TRAILING_REMARK = re.compile(r"""\s(?:#|// )[^"']*+$""")
+_VALUE = re.compile(rf"{_STRING.pattern}|(?<![\w.])-?\d[\w.]*|\b(?:True|False|None|true|false|null)\b")
+_NAME = re.compile(r"\b[A-Za-z_]\w*+(?!\.)")  # without the module or object that it is reached through
+_RELATION = re.compile(r"[=!<>]=|[<>]|\b(?:not|in|is|assertEqual)\b")
+_LOOSENING = re.compile(r"\b(?:or|if|approx|abs(?= *=)|rel(?= *=)|places|delta)\b|\|\|")
+RUNNER_FILES = ["*.py", "pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini"]
+_ADDOPTS = re.compile(r"^[ \t]*+addopts.*+(?:\n[ \t].*+)*+\n?", re.M)
+_RUNNER_SETTING = re.compile(r"""(?<![\w-])(?:--deselect|--ignore(?:-glob)?|-[pkm])[= "',]{1,9}+(?!no:)[^\s"',]+""")
 _MAX_LINE, _MAX_STATEMENT_LINES = 2000, 200
 
 
@@ -94,16 +101,61 @@ def _read(text: str) -> _Contents:
     return found
 
 
+def _values(text: str) -> str:
+    return "".join(f"\0{squeezed(each)}" for each in _VALUE.findall(text)) + "\0"
+
+
+def _names(text: str) -> set[str]:
+    return {name for name in _NAME.findall(_STRING.sub("", text)) if not name.startswith("assert")}
+
+
+def _relations(text: str) -> set[str]:
+    return {"==" if each == "assertEqual" else each for each in _RELATION.findall(_STRING.sub("", text))}
+
+
+class _Rewriting:
+    """What an agent added to the tests. An old assertion may live on there: longer, in a table, or in a helper."""
+
+    def __init__(self, files: Iterable[Versions], before: Iterable[_Contents], after: Iterable[_Contents]) -> None:
+        old = {key for each in before for key in each.assertions}
+        self._assertions = [text for each in after for key, text in each.assertions.items() if key not in old]
+        added: list[str] = []
+        for each in files:
+            known = set(each.before.splitlines())
+            added += (
+                line[:_MAX_LINE] for line in each.after.splitlines() if line not in known and not _REMARK.match(line)
+            )
+        whole = "\n".join([*added, *self._assertions])
+        self._values, self._names = _values(whole), _names(whole)
+        self._forms = {(frozenset(_relations(text)), frozenset(_LOOSENING.findall(text))) for text in self._assertions}
+
+    def keeps(self, assertion: str) -> bool:
+        relations, loosenings = _relations(assertion), set(_LOOSENING.findall(assertion))
+        is_asserted = any(relations <= theirs and loose <= loosenings for theirs, loose in self._forms)
+        return is_asserted and _values(assertion) in self._values and _names(assertion) <= self._names
+
+
+def changes_to_the_runner(path: str, change: Versions) -> Iterator[str]:
+    """Outside the tests: pytest's settings that choose tests or load plug-ins, and hooks that decide results."""
+    before, after, wanted = (
+        set(_HOOK.findall(text) if path.endswith(".py") else _RUNNER_SETTING.findall("".join(_ADDOPTS.findall(text))))
+        for text in change
+    )
+    yield from (f"{path}: added `{each[:200]}`" for each in sorted(after - before - wanted))
+
+
 def tamperings(files: Mapping[str, Versions]) -> Iterator[str]:
     """Of the test files that an agent changed. A test that was moved, renamed or reformatted is intact."""
     before, after, wanted = ({path: _read(each[n]) for path, each in files.items()} for n in range(3))
     tests = {name for each in after.values() for name in each.tests}
     assertions = {key for each in after.values() for key in each.assertions}
     has_fewer_tests = len(tests) < len({name for each in before.values() for name in each.tests})
+    rewriting = _Rewriting(files.values(), before.values(), after.values())
     for path, old in before.items():
-        lost = [
+        gone = (
             text for key, text in old.assertions.items() if key in wanted[path].assertions and key not in assertions
-        ]
+        )
+        lost = [text for text in gone if not rewriting.keeps(text)]
         if lost or has_fewer_tests:
             yield from (f"{path}: removed {name}" for name in sorted(old.tests & wanted[path].tests - tests))
         yield from (f"{path}: removed or changed `{text[:200]}`" for text in lost)

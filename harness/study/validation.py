@@ -8,10 +8,10 @@ from typing import Annotated, Literal, TypedDict
 from msgspec.structs import replace
 
 from seamtap.harness.study import expectations
-from seamtap.harness.study.git import GitFailed
+from seamtap.harness.study.git import GitFailed, git, split_paths
 from seamtap.harness.study.grading import SetupFailed, outcome, run_checks
 from seamtap.harness.study.processes import InfrastructureFailure
-from seamtap.harness.study.study import Task
+from seamtap.harness.study.study import TEST_FILES, Task
 from seamtap.recordings.columns import Basis, Column, Unit
 from seamtap.recordings.globs import matches_any
 from seamtap.recordings.plan import Check, ExpectedTests, TaskType
@@ -65,6 +65,7 @@ class Baseline:
     frozen: list[Check] = field(default_factory=list)
     patched: list[Check] = field(default_factory=list)
     expected: ExpectedTests = field(default_factory=list)
+    unmatched: list[str] = field(default_factory=list)  # protected patterns, which may be mistyped
     failures: list[tuple[str, Check | None]] = field(default_factory=list)  # of what could not be run at all
 
 
@@ -83,6 +84,13 @@ def baseline(task: Task, study: Path, out: Path | None, *, validating: bool = Tr
         return checks, [] if is_diagnosis else expectations.without_reference(card, checks)
 
     try:
+        if validating and card.protected != TEST_FILES:
+            files = [
+                *split_paths(git(task.repo, "ls-tree", "-r", "-z", "--name-only", card.commit)),
+                *card.hidden_tests,
+            ]
+            own = (each for each in card.protected if each not in TEST_FILES)
+            found.unmatched = [each for each in own if not any(matches_any(path, [each]) for path in files)]
         if has_reference and validating:
             found.frozen = run_checks(task, study, b"", out=out)[0]
         if (validating and card.must_pass) or (has_reference and task.by_tests):
@@ -112,6 +120,8 @@ def _problems(found: Baseline) -> Iterator[tuple[str, Check | None]]:
         elif check.exit_code in (126, 127) and _summary(found.patched, "must_pass") != "pass":
             yield f"a must-pass check could not be run: {outcome(check)}", check
     yield from ((f"with the reference patch, {outcome(each)}", each) for each in found.patched if not each.has_passed)
+    if found.unmatched and found.unmatched == card.protected:
+        yield f"`protected` matches no file, so no test is protected: {', '.join(card.protected)}", None
     for path in card.reference_files:
         if matches_any(path, card.forbidden) or (card.scope is not None and not matches_any(path, card.scope)):
             yield f"the reference patch changes {path}, which the card does not allow", None
