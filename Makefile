@@ -6,7 +6,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 NEWER_PYTHONS := python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python)
 
-.PHONY: install demo pilot test lint docs check-docs test-floors test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale bench-trials clean
+.PHONY: install demo pilot test lint docs check-docs test-floors test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale bench-soak bench-trials clean
 
 # Without compiled files, each of the tests' many processes would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -54,10 +54,15 @@ test-recipes: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .ven
 test-ray: .venv/.test .venv/.ray
 	$(OFFLINE) $(BIN)/python -m pytest tests/real/test_ray.py $(ARGS)
 
-bench: bench-proxy bench-rules bench-scale
+# One missed target does not keep the other figures from being measured.
+bench:
+	$(MAKE) --keep-going bench-proxy bench-rules bench-scale bench-soak
+
+bench-soak: .venv/.installed
+	$(BIN)/python -m benchmarks.soak $(MINUTES)
 
 bench-scale: .venv/.test
-	$(BIN)/python -m benchmarks.scale $(KEEP)
+	$(BIN)/python -m benchmarks.scale $(KEEP); a=$$?; $(BIN)/python -m benchmarks.growing && exit $$a
 
 # REPO is a clone with a long history, such as sympy's. COMMIT is where to freeze it.
 bench-trials: .venv/.installed
@@ -72,7 +77,8 @@ bench-rules: .venv/.installed
 # The baseline is mitmproxy 12, which needs Python 3.12 or later. MITMDUMP names one that is already installed.
 MITMDUMP ?= .venv-mitm12/bin/mitmdump
 bench-proxy: .venv/.installed $(MITMDUMP)
-	$(BIN)/python -m benchmarks.proxy_cost $(MITMDUMP); cost=$$?; $(BIN)/python -m benchmarks.proxy_stress && exit $$cost
+	$(BIN)/python -m benchmarks.proxy_cost $(MITMDUMP); a=$$?; $(BIN)/python -m benchmarks.neighbours; b=$$?; \
+	$(BIN)/python -m benchmarks.proxy_stress && exit $$((a || b))
 
 clean:
 	rm -rf .venv* build dist *.egg-info

@@ -9,19 +9,31 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 
-from benchmarks.rig import Cost, Lane, Report, measure, model_command, seamtap_command, started
+from benchmarks.rig import (
+    Cost,
+    Lane,
+    Report,
+    bytes_in,
+    compress,
+    measure,
+    model_command,
+    relay_command,
+    seamtap_command,
+    started,
+)
 from benchmarks.workloads import conversation, stream
 
 ROUNDS = 3
 Workload = Callable[[str], list[Lane]]
 # Each with the most CPU that seamtap may take, as a share of mitmproxy's.
 WORKLOADS: dict[str, tuple[Workload, float | None]] = {
-    "1 conversation": (lambda seed: [[*conversation(f"{seed}a"), *conversation(f"{seed}b")]], 0.6),
-    "8 conversations": (lambda seed: [list(conversation(f"{seed}c{n}")) for n in range(8)], 0.5),
-    "32 paced streams": (lambda seed: [[stream(f"{seed}p{n}", 0.01)] for n in range(32)], 0.5),
-    "32 burst streams": (lambda seed: [[stream(f"{seed}f{n}-{m}", 0) for m in range(2)] for n in range(32)], 0.5),
+    "1 conversation": (lambda seed: [[*conversation(f"{seed}a"), *conversation(f"{seed}b")]], 0.3),
+    "8 conversations": (lambda seed: [list(conversation(f"{seed}c{n}")) for n in range(8)], 0.3),
+    "32 paced streams": (lambda seed: [[stream(f"{seed}p{n}", 0.01)] for n in range(32)], 0.3),
+    "32 burst streams": (lambda seed: [[stream(f"{seed}f{n}-{m}", 0) for m in range(2)] for n in range(32)], 0.3),
 }
 EDITED: Workload = lambda seed: [[stream(f"{seed}e{n}", 0.01, asks_usage=False)] for n in range(32)]  # noqa: E731
 
@@ -40,7 +52,7 @@ def compare(
         commands = {
             "seamtap": seamtap_command(model.url),
             "mitmproxy": [*mitm, "-w", "{folder}/flows", *(word for each in settings for word in ("--set", each))],
-            "relay": [sys.executable, "-m", "benchmarks.servers", "relay", "{port}", model.url],
+            "relay": relay_command(model.url),
         }
         proxies = {name: stack.enter_context(started(command)) for name, command in commands.items()}
         costs: dict[tuple[str, str], list[Cost]] = defaultdict(list)
@@ -83,18 +95,22 @@ def disk(report: Report) -> None:
     rows = []
     with started(model_command()) as model:
         for title, lanes, target in cases:
-            with started(seamtap_command(model.url)) as proxy:
-                wire = measure(proxy, lanes).wire_bytes
-                ratio = proxy.disk_bytes() / wire
-            rows.append({"workload": title, "disk / wire": ratio})
-            report.require(ratio <= target, f"disk on {title}, at most {target}")
+            with tempfile.TemporaryDirectory() as scratch:
+                with started(seamtap_command(model.url), folder := Path(scratch)) as proxy:
+                    wire = measure(proxy, lanes).wire_bytes
+                plain = bytes_in(folder) / wire
+                compress(folder)
+                compressed = bytes_in(folder) / wire
+            rows.append({"workload": title, "disk / wire": plain, "compressed / wire": compressed})
+            report.require(plain <= target, f"disk on {title}, at most {target}")
+            report.require(compressed <= 0.02, f"compressed disk on {title}, at most 0.02")
     report.table("Disk, of a new set with its index", rows)
 
 
 def main(mitmdump: str) -> None:
     version = subprocess.run([mitmdump, "--version"], capture_output=True, text=True, check=True).stdout.split()[1]
     report = Report()
-    rows = compare(mitmdump, "vllm", {"32 paced streams, usage injected": (EDITED, 0.5)}, report)
+    rows = compare(mitmdump, "vllm", {"32 paced streams, usage injected": (EDITED, 0.35)}, report)
     *plain, memory = compare(mitmdump, "mock", WORKLOADS, report)
     report.table(f"Against mitmproxy {version}; the median of {ROUNDS} rounds", [*plain, *rows, memory])
     disk(report)

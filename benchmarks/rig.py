@@ -23,6 +23,10 @@ HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer dummy"}
 Lane = Iterable[bytes]  # requests that are sent one after another
 
 
+def bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 @dataclass
 class Process:
     url: str
@@ -38,15 +42,21 @@ class Process:
         """Of all threads, user and system, from the kernel's clock for each process."""
         return sum(time.clock_gettime(~pid * 8 + 2) for pid in self._family())
 
-    def peak_mb(self) -> float:
+    def _megabytes(self, field: str) -> float:
         statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in self._family())
-        return sum(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) / 1024
+        return sum(map(int, re.findall(rf"{field}:\s*(\d+)", statuses))) / 1024
+
+    def peak_mb(self) -> float:
+        return self._megabytes("VmHWM")
+
+    def resident_mb(self) -> float:
+        return self._megabytes("VmRSS")
 
     def open_files(self) -> int:
         return len(list(Path(f"/proc/{self.handle.pid}/fd").iterdir()))
 
     def disk_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+        return bytes_in(self.folder)
 
     def settle(self) -> None:
         """Wait for background work, such as indexing, so that it is charged."""
@@ -86,6 +96,14 @@ def model_command(owner: str = "mock") -> list[str]:
 
 def seamtap_command(upstream: str) -> list[str]:
     return [sys.executable, "-m", "seamtap", "proxy", "--upstream", upstream, "--port", "{port}", "--out", "{folder}"]
+
+
+def relay_command(upstream: str) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.servers", "relay", "{port}", upstream]
+
+
+def compress(folder: Path) -> None:
+    subprocess.run([sys.executable, "-m", "seamtap", "compress", folder], check=True, capture_output=True)
 
 
 def session() -> aiohttp.ClientSession:

@@ -1,5 +1,6 @@
 """Seeded agent traffic. The text is Python source, so it escapes and compresses as real prompts do."""
 
+import base64
 import random
 import sysconfig
 from collections.abc import Iterator
@@ -63,3 +64,10 @@ def stream(name: str, pause: float, asks_usage: bool = True) -> bytes:
     options = {"stream_options": {"include_usage": True}} if asks_usage else {}
     messages = [{"role": "user", "content": code(name, 2000)}]
     return encode({"model": "m", "messages": messages, "stream": True, **options, "pause": pause, "user": name})
+
+
+def image(name: str, megabytes: int) -> bytes:
+    """A request of that size, nearly all of it a picture that no run has seen and that does not compress."""
+    picture = base64.b64encode(random.Random(name).randbytes(megabytes * 750_000)).decode()
+    content = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{picture}"}}]
+    return encode({"model": "m", "messages": [{"role": "user", "content": content}], "user": name})

@@ -17,7 +17,7 @@ READERS = ["calls", "runs", "analyze", "show", "publish", "index"]
 def study(out):
     make_run(out, "a1", [(100, 10), (200, 20)], True, harness="a", task="1", seconds=0.1)
     make_run(out, "a2", [(300, 30)], False, harness="a", task="2", seconds=0.4)
-    make_run(out, "a3", [(40, 0)], True, harness="a", task="1", seconds=0.2)
+    make_run(out, "a3", [(39, 1)], True, harness="a", task="1", seconds=0.2)
     make_run(out, "b1", [(50, 5), None], False, harness="b", task="1")
     make_run(out, "loose", [None])
     return out
@@ -30,7 +30,7 @@ def test_analyze_by_label(study):
         "runs": 3,
         "resolved": 2,
         "calls": 4,
-        "prompt_tokens": 640,
+        "prompt_tokens": 639,
         "lower_bound": False,
     }
     assert a.items() >= expected.items()
@@ -43,7 +43,7 @@ def test_analyze_by_label(study):
 def test_without_by_there_is_one_row_and_gaps_are_said(study):
     result = seamtap("analyze", study)
     _, row = result.stdout.splitlines()
-    assert ">=690" in row
+    assert ">=689" in row
     assert "2 runs lacked some token counts" in result.stderr
     assert "1 of 5 runs ungraded" in result.stderr
 

@@ -61,7 +61,7 @@ def test_where_keeps_the_family_of_a_printed_table_and_says_when_it_cannot(four_
     said = seamtap(
         "check", four_models, "--claim", "compare.p_holm=<0.05", *where("factor=harness baseline=base model=A")
     )
-    assert "read the 1 note" in said.stdout and "allows only for the 1 comparison" in said.stdout
+    assert "read the 2 notes" in said.stdout and "allows only for the 1 comparison" in said.stdout
 
 
 def test_leaving_out_a_level_keeps_the_family(table):
@@ -137,8 +137,8 @@ def test_ungraded_runs_are_reported_apart_in_every_figure_per_resolved_run(table
 
 
 def test_an_ungraded_runs_cost_and_absent_counts_stay_apart_too(out):
-    make_run(out, "graded", [(1000, 0)], True)
-    make_run(out, "ungraded", [(5000, 0), None])
+    make_run(out, "graded", [(1000, 1)], True)
+    make_run(out, "ungraded", [(5000, 1), None])
     (row,) = rows("budgets", out, "--price", "*=1000/0")
     assert (row["cost"], row["cost_per_resolved"], row["ungraded_cost"]) == (6, 1, 5)
     assert (row["lower_bound"], row["graded_lower_bound"]) == (True, False)

@@ -33,8 +33,8 @@ def never_stops(served):
 SERVERS_FAULTS = {
     "never answers": (lambda served: served.wait_for_hangup(), "the server hung"),
     "hangs in a stream": (hangs_midway, "the server hung"),
-    "aborts": (ends_with("abort"), "it aborted"),
-    "aborts a stream": (lambda served: served.stream([delta("I will"), delta("", "abort"), DONE]), "it aborted"),
+    "aborts": (ends_with("abort"), "with the reason abort"),
+    "aborts a stream": (lambda served: served.stream([delta("I will"), delta("", "abort"), DONE]), "with the reason abort"),
     "fails in a stream": (lambda served: served.stream([event({"error": {"message": "engine died"}})]), "engine died"),
 }
 FAILED = {

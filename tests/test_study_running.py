@@ -103,8 +103,8 @@ def test_the_scorecard_reports_changed_versions_and_wire_differences(lab):
     agents["rogue"] = f"{lab.call}; {FIX}; echo > README"
     lab.study(agents, [lab.task(scope="calc.py")], repetitions=2).run()
     card = lab.scorecard()
-    assert "agent hot changed midway: 1.0, first in add.hot.m.1; 1.1, first in add.hot.m.2" in card["caveats"][0]
-    assert "model m changed midway: m-1" in card["caveats"][1]
+    assert "agent hot changed midway: 1.0, first in add.hot.m.1; 1.1, first in add.hot.m.2" in card["caveats"][1]
+    assert "model m changed midway: m-1" in card["caveats"][2]
     assert [(row["setting"], row["values"]) for row in card["wire"]] == [
         ("temperature", [1]),
         ("temperature", [None]),

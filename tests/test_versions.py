@@ -67,8 +67,9 @@ def test_the_golden_sets_hold_every_version_and_exercise_every_rule_and_api(gold
     assert {kind for row in published for kind in row.get("kinds", ())} == set(get_args(StallKind))
     assert {row["failure"] for row in published if "failure" in row} == set(get_args(Failure))
     calls = [call for folder in golden.values() for run in RecordingSet(folder) for call in run.calls]
-    for version in METERS:
-        assert {call.request.api for call in calls if call.response.meter == version} == set(get_args(Api))
+    for version, rules in METERS.items():
+        assert {call.request.api for call in calls if call.response.meter == version} == {*rules.dialects, "other"}
+    assert {*METERS[max(METERS)].dialects, "other"} == set(get_args(Api))
 
 
 def new_version_of_the_rules(source):

@@ -86,7 +86,7 @@ def agrees(text: str, row: AnyRow, key: str, declared: Columns = NO_COLUMNS) -> 
         return equals(value, said)
     if shown(row, key, declared).startswith(">=") and (number := number_in(said)) and number.bound == ">=":
         # A figure that is only known as a lower bound is printed so, and rounded like any other.
-        return value >= number.value - number.half_step
+        return bool(value >= number.value - number.half_step)
     # Rounding hides the noise of floating point, but a p-value is often smaller than that noise.
     return _is_about(said, value, 400 if declared.get(key, UNDECLARED).unit is Unit.P_VALUE else 12)
 

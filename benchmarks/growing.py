@@ -1,0 +1,45 @@
+"""What one new call costs `analyze` in a run of 20,000, against reading it whole: python -m benchmarks.growing"""
+
+import itertools
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from benchmarks.paper_set import opening, turns, write_call
+from benchmarks.rig import Report
+from benchmarks.scale import timed
+from benchmarks.workloads import code
+from seamtap.recordings.writer import RunWriter
+
+CALLS, ROUNDS, CALLS_A_TASK = 20_000, 5, 100
+
+
+def main() -> None:
+    report, whole, new = Report(), [], []
+    with tempfile.TemporaryDirectory() as scratch, RunWriter(root := Path(scratch, "runs"), "long") as writer:
+        writer.start({}, {})
+        analyze = ("-m", "seamtap", "analyze", root, "--format", "json")
+        calls = (
+            (history, turn)
+            for task in itertools.count()
+            for history in [opening("chat", code("system", 8000), code(f"task {task}", 2000))]
+            for turn in turns("chat", str(task), CALLS_A_TASK, 50 if task % 7 == 0 else CALLS_A_TASK, history)
+        )
+        for number, (history, turn) in enumerate(itertools.islice(calls, CALLS + ROUNDS), 1):
+            write_call(writer, "chat", history, turn, number % 2 == 0)
+            if number >= CALLS:
+                kept = timed(*analyze, cache=f"{scratch}/kept")
+            if number > CALLS:
+                fresh = timed(*analyze, cache="/dev/null")  # where nothing is kept, so no time goes into keeping it
+                if fresh.output != kept.output:
+                    raise SystemExit("analyze gave other rows from what it had kept")
+                whole.append(fresh.seconds)
+                new.append(kept.seconds)
+    row = {"whole, s": median(whole), "one new call, s": median(new), "ratio": median(new) / median(whole)}
+    report.table(f"analyze on a run of {CALLS:,} calls; the median of {ROUNDS} rounds", [row])
+    report.require(row["ratio"] < 0.1, "one new call costs under a tenth of reading the run whole")
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
