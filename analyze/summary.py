@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from seamtap.analyze.behaviour import failures
 from seamtap.analyze.behaviour.columns import BehaviourColumns, behaviour_columns
 from seamtap.analyze.behaviour.stalls import Thresholds
-from seamtap.analyze.behaviour.trace import trace
+from seamtap.analyze.behaviour.trace import Trace, trace
 from seamtap.analyze.behaviour.violations import ViolationColumns, violation_columns
 from seamtap.analyze.facts.figures import RunFigures, measured
 from seamtap.analyze.facts.grounds import GroundColumns, ground_columns
@@ -77,12 +77,15 @@ class Summary(Struct):
 
 
 def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics | None = None) -> Summary:
+    return summary_of(run, trace(run, thresholds), metrics)
+
+
+def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Summary:
     calls = [call for call in run.calls if call.is_model_call]
     responses = [call.response for call in calls if call.response]
     fetched = [call.response for call in run.calls if call.response and call.response.settles]
     # Timings are of answers only: a quick error would flatter them.
     answers = [each for each in responses if each.outcome == "complete" and (each.status or 200) < 400]
-    behaviour = trace(run, thresholds)
     totals = run_columns(run, run.tally)
     row: RunRow = {
         **totals,

@@ -1,6 +1,7 @@
 """What one new call costs `analyze` in a run of 20,000, against reading it whole: python -m benchmarks.growing"""
 
 import itertools
+import os
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -30,7 +31,8 @@ def main() -> None:
             if number >= CALLS:
                 kept = timed(*analyze, cache=f"{scratch}/kept")
             if number > CALLS:
-                fresh = timed(*analyze, cache="/dev/null")  # where nothing is kept, so no time goes into keeping it
+                os.utime(root / "long/wire.jsonl", (0, 0))  # no time goes into a bookmark for a run this old
+                fresh = timed(*analyze, cache="/dev/null")
                 if fresh.output != kept.output:
                     raise SystemExit("analyze gave other rows from what it had kept")
                 whole.append(fresh.seconds)

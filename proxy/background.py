@@ -95,7 +95,7 @@ class Indexer(_Batched):
         self._changed: set[str] = set()
         self._whole_set = False
         self._process: subprocess.Popen[bytes] | None = None
-        super().__init__(0.5)
+        super().__init__(1)
 
     def touch_all(self) -> None:
         self._whole_set = True

@@ -60,7 +60,7 @@ class Exchange:
         if self._room < 0 or data[-3:] != b"}\n\n":
             return None
         for word in self._last_words:
-            if word in data:
+            if data.find(word) >= 0:  # which is quicker than `in`
                 return None
         ready = self._remover.skim(data) if self._remover else data
         if ready is not None:

@@ -14,7 +14,7 @@ CONTINUOUS = "continuous_usage_stats"
 # Sent on a choice's last chunk, unless a usage chunk follows to carry them.
 _MOVED_FIELDS = ("system_fingerprint", "timings")
 _FRAMING = ("index", "delta", "role")
-_USUAL_CHUNK = re.compile(rb'(data: \{.*"finish_reason":null[^\n{}]*+\}\]),"usage":\{[^{}\n]*+\}\}\n\n')
+_USUAL_END = re.compile(rb'"finish_reason":null[^\n{}]*+\}\](,"usage":\{[^{}\n]*+\})\}\n\n')
 _LAST_MEMBER = re.compile(rb',"usage":(?:null|\{[^{}\n]*(?:\{[^{}\n]*\}[^{}\n]*)?\})\}\n\n')
 
 
@@ -58,8 +58,9 @@ class UsageRemover:
     def skim(self, data: bytes) -> bytes | None:
         """The usual chunk, without parsing it. None for any other."""
         if self._continuous:
-            found = _USUAL_CHUNK.fullmatch(data)
-            return found[1] + b"}\n\n" if found and data.count(b'"finish_reason"') == 1 else None
+            found = _USUAL_END.fullmatch(data, data.find(b'"finish_reason"'))
+            is_one_event = data.find(10) == len(data) - 2 and data[:7] == b"data: {"
+            return data[: found.start(1)] + b"}\n\n" if found and is_one_event else None
         is_unfinished = data.count(b'"finish_reason"') == data.count(b'"finish_reason":null')
         return data if is_unfinished and b'"usage"' not in data else None
 

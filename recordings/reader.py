@@ -196,12 +196,18 @@ def open_file(path: Path) -> IO[bytes]:
 
 def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:
     """A run from these of its files, in this order, wherever `opener` finds them."""
-    run = Run(folder_name(folder), folder)
-    pool: list[Blob] = []
+    return read_on(Run(folder_name(folder), folder), files, opener)
+
+
+def read_on(run: Run, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:
+    """Add to `run` what these files have past the places where it stopped."""
+    pool: list[Blob] = run.calls[0].pool if run.calls else []
     for name in files:
-        path = folder / name
-        reader = ChainReader(str(path))
+        path = run.folder / name
+        reader = ChainReader(str(path), run.positions.get(name))
         with opener(path) as file:
+            if reader.position.offset:
+                file.seek(reader.position.offset)
             for record in reader.read(lines_of(file)):
                 if isinstance(record, Header):
                     run.headers[name] = record

@@ -45,6 +45,9 @@ class EventSplitter:
         if not self._buffer and b"\r" not in data:
             *whole, rest = data.split(b"\n\n")
             self._buffer += rest
+            if data.startswith(b"data: {") and data.count(b"\n") == 2 * data.count(b"}\n\ndata: {") + 2 and not rest:
+                # Each is one line of data, so none needs a look of its own.
+                return [ServerEvent(raw + b"\n\n", b"", (text := raw[6:].rstrip()), parse(text) or {}) for raw in whole]
             return [read_event(raw + b"\n\n") for raw in whole]
         searched = max(0, len(self._buffer) - 3)
         self._buffer += data

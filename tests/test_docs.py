@@ -93,6 +93,7 @@ def test_every_command_that_a_page_shows_exists_with_its_options(page):
 
 ANSWERS = {
     "jq": ["1234", "hello", '"resolved":true'],
+    "zstdcat": ["1234"],
     "duckdb": ["1234", "1239"],
     "sqlite-utils": ["1234", "mini", "lost"],
 }
@@ -104,7 +105,7 @@ def test_the_query_recipes_work_on_a_torn_file(out, monkeypatch, tool):
         file.write('{"type":"requ')
     monkeypatch.chdir(out.parent)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
-    seamtap("index", "runs")
+    seamtap("compress" if tool in ("zstdcat", "duckdb") else "index", "runs")
     seamtap("export", "parquet", "runs", "--out", "tables")
     if tool == "duckdb":
         answers = [str(duckdb.sql(query).fetchall()) for query in blocks("docs/queries.md", "sql")]

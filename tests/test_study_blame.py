@@ -34,7 +34,10 @@ SERVERS_FAULTS = {
     "never answers": (lambda served: served.wait_for_hangup(), "the server hung"),
     "hangs in a stream": (hangs_midway, "the server hung"),
     "aborts": (ends_with("abort"), "with the reason abort"),
-    "aborts a stream": (lambda served: served.stream([delta("I will"), delta("", "abort"), DONE]), "with the reason abort"),
+    "aborts a stream": (
+        lambda served: served.stream([delta("I will"), delta("", "abort"), DONE]),
+        "with the reason abort",
+    ),
     "fails in a stream": (lambda served: served.stream([event({"error": {"message": "engine died"}})]), "engine died"),
 }
 FAILED = {

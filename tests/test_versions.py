@@ -128,7 +128,7 @@ def test_a_quoted_figure_that_rests_on_earlier_rules_fails_as_unchecked(golden, 
 
 def test_rules_that_see_nothing_accuse_no_set_and_excuse_no_other_figure(golden, later):
     """So every column that rests on the rules says so."""
-    later.edit("analyze/behaviour/trace.py", "filter(is_conversation, run.calls)", "()")
+    later.edit("analyze/behaviour/trace.py", "filter(is_conversation, calls)", "()")
     reports = new_version_of_the_rules(later).check(golden)
     assert [each for report in reports.values() for each in report["findings"]] == []
     assert any("cleared is claimed as false" in each for each in reports["published-2-gates"]["unchecked"])
@@ -145,15 +145,15 @@ def test_rules_that_see_nothing_accuse_no_set_and_excuse_no_other_figure(golden,
 
 
 ANOTHER_SPELLING = """
-class Chat2(Chat):
+class Chat3(second.Chat2):
     def usage(self):
         usage, given = super().usage(), self._total or {}
-        counts = {"prompt": given.get("input_tokens"), "completion": given.get("output_tokens")}
-        return usage._replace(**counts) if "input_tokens" in given else usage
+        counts = {"prompt": given.get("tokens_in"), "completion": given.get("tokens_out")}
+        return usage._replace(**counts) if "tokens_in" in given else usage
 
 METERS[max(METERS) + 1] = METERS[max(METERS)]._replace(
     endpoints=METERS[max(METERS)].endpoints | {"/elsewhere": "chat"},
-    dialects=METERS[max(METERS)].dialects | {"chat": Chat2}
+    dialects=METERS[max(METERS)].dialects | {"chat": Chat3}
 )
 METER_VERSION = max(METERS)
 """
@@ -167,8 +167,9 @@ def test_a_new_meter_reads_old_recordings_as_they_were_and_warns(golden, later):
     warned = {
         name: [each for each in report["warnings"] if "today's meter reads" in each] for name, report in reports.items()
     }
-    assert [name for name in warned if warned[name]] == ["published-2-apis"]
-    assert "others/wire.jsonl has 1 call" in warned["published-2-apis"][0]
+    assert [name for name in warned if warned[name]] == ["published-2-apis", "published-3-meter-2"]
+    assert "others/wire.jsonl has 4 calls" in warned["published-2-apis"][0]
+    assert "unread/wire.jsonl has 1 call" in warned["published-3-meter-2"][0]
     apis = golden["published-2-apis"]
     replaced(
         apis / "others/wire.jsonl", b'"usage":"unknown","prompt_tokens":null', b'"usage":"unknown","prompt_tokens":21'
@@ -181,9 +182,7 @@ def test_a_run_can_span_an_upgrade_of_the_meter(out, later):
     later.edit("recordings/dialects/__init__.py", "METER_VERSION = max(METERS)\n", ANOTHER_SPELLING)
     make_run(out, "a", [(10, 2), None])
     script = "import sys, pathlib; from tests.builders import *; w = RunWriter(pathlib.Path(sys.argv[1]), 'a'); "
-    later.python(
-        "-c", script + "add_call(w, ask(), completion() | {'usage': {'input_tokens': 21, 'output_tokens': 4}})", out
-    )
+    later.python("-c", script + "add_call(w, ask(), completion() | {'usage': {'tokens_in': 21, 'tokens_out': 4}})", out)
     later.seamtap("publish", out)
     assert "holds: tokens is 37" in later.seamtap("check", out, "--strict", "--claim", "tokens=37")
     (found,) = findings(out)

@@ -1,5 +1,6 @@
 """Which results are the same, once their durations, times and ids are masked."""
 
+import hashlib
 import re
 import string
 
@@ -9,10 +10,15 @@ _NUMBER = re.compile(r"[0-9]+")
 _MASKABLE = (string.ascii_letters + string.digits + "_.,:+-/# ").encode() + bytes(range(128, 256))
 
 
+def fingerprint(data: bytes) -> int:
+    """Unlike `hash`, it is the same in the next process, which may go on from this one's bookmark."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
+
+
 def _masked(step: Step) -> int:
     # No list of masks is complete, and a command that fails again with other numbers has still failed again.
     stable = step.stable_result or ""
-    return hash(_NUMBER.sub("#", stable) if step.failed else stable)
+    return fingerprint((_NUMBER.sub("#", stable) if step.failed else stable).encode(errors="surrogatepass"))
 
 
 class DistinctResults:
@@ -22,11 +28,15 @@ class DistinctResults:
         self._first: dict[int, Step] = {}
         self._first_masked: dict[int, int] = {}
 
+    def firsts(self) -> list[Step]:
+        """The steps whose results a later one may be compared with."""
+        return list(self._first.values())
+
     def number(self, step: Step) -> int:
         """The same for two steps with the same result."""
         if step.result is None:
-            return hash(None)
-        shape = hash(step.result.encode(errors="replace").translate(None, _MASKABLE))
+            return 0
+        shape = fingerprint(step.result.encode(errors="replace").translate(None, _MASKABLE))
         first = self._first.setdefault(shape, step)
         if (first.result, first.kind, first.failed) == (step.result, step.kind, step.failed):
             return shape

@@ -7,7 +7,8 @@ from typing import Literal, Self
 from msgspec import Struct
 
 from seamtap.analyze.behaviour.actions import MESSAGE
-from seamtap.analyze.behaviour.distinct_results import DistinctResults
+from seamtap.analyze.behaviour.distinct_results import DistinctResults, fingerprint
+from seamtap.analyze.behaviour.forgetting import GONE
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.recordings.errors import WrongUsage
 
@@ -94,7 +95,9 @@ class StallDetector:
             return None
         if step.kind == "finish" and step.result is None:
             return None
-        action = hash((step.action.tool, step.action.text))
+        action = fingerprint(
+            f"{len(step.action.tool)} {step.action.tool}{step.action.text}".encode(errors="surrogatepass")
+        )
         outcome = self._outcomes.number(step)
         seen = _Seen(step, action, hash((action, outcome)))
         is_new_action, is_progress = action not in self._actions, self._is_progress(step, action, outcome)
@@ -130,6 +133,15 @@ class StallDetector:
             return self._start(seen)
         self._extend(step)
         return None
+
+    def forget(self, may_go_on: bool) -> set[Step]:
+        """Returns the steps whose text it may still need."""
+        kept = {*self._rejected, *self._idle, *(each.step for each in (*self._recent, *self._unchanged))}
+        if may_go_on:
+            kept.update(self._outcomes.firsts())
+        else:
+            self._lines = GONE
+        return kept | {stall.steps[0] for stall in self.stalls}
 
     def _is_progress(self, step: Step, action: int, result: int) -> bool:
         is_new_action = action not in self._actions

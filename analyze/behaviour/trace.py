@@ -1,5 +1,6 @@
 """A finished run's behaviour: its threads, steps and stalls, and what ended it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,11 +53,19 @@ def was_aborted(response: Response) -> bool:
     return any(choice.finish_reason in ("abort", "error") for choice in response.reply)
 
 
-def trace(run: Run, thresholds: Thresholds | None = None) -> Trace:
-    threader = Threader(thresholds)
-    for call in filter(is_conversation, run.calls):
+def follow(threader: Threader, calls: Iterable[Call]) -> Threader:
+    for call in filter(is_conversation, calls):
         threader.request(call)
         threader.response(call)
+    return threader
+
+
+def trace(run: Run, thresholds: Thresholds | None = None) -> Trace:
+    return concluded(run, follow(Threader(thresholds), run.calls))
+
+
+def concluded(run: Run, threader: Threader) -> Trace:
+    """`threader` has followed all of the run's calls."""
     closing = [
         each
         for event in run.events

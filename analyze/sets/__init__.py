@@ -10,6 +10,7 @@ import msgspec
 
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.facts.own_columns import Metrics
+from seamtap.analyze.sets import bookmarks
 from seamtap.analyze.sets.cache import Cache, CachedSummary, digest_of_run, stamp_of
 from seamtap.analyze.sets.mapping import OnDamage, map_runs, sound_results
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
@@ -27,6 +28,8 @@ class _Job(NamedTuple):
 
 def _summarize(job: _Job) -> tuple[str, Summary | None]:
     """The run's digest, and its summary unless that digest was known."""
+    if bookmarks.is_worth_a_bookmark(job.folder):
+        return bookmarks.summarize_growing(job.folder, job.thresholds)
     if job.known_digest and digest_of_run(job.folder) == job.known_digest:
         return job.known_digest, None
     run = read_run(job.folder)
@@ -66,4 +69,5 @@ def summarize_set(
                 fresh[folder.name] = CachedSummary(stamps[folder], digest, msgspec.msgpack.encode(found[folder]))
     if fresh:
         cache.store(fresh)
+        bookmarks.drop_stale()
     return [found[folder] for folder in recordings.folders if folder in found]

@@ -55,12 +55,15 @@ def digest_of_run(folder: Path) -> str | None:
     return None if None in seals.values() else repr(seals)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "seamtap")
+
+
 class Cache:
     """Of one set, under one choice of thresholds. A cache that cannot be read or written is only slower."""
 
     def __init__(self, root: Path, variant: str) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._path = Path(home, "seamtap", "summaries.db")
+        self._path = cache_folder() / "summaries.db"
         self._set, self._version = os.fsencode(root.resolve()), f"{metric_version()} {variant}"
 
     @contextlib.contextmanager
