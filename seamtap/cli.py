@@ -1,6 +1,8 @@
 """The `seamtap` command: gathers each package's commands, and turns their errors into messages."""
 
+import atexit
 import contextlib
+import gc
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -100,3 +102,4 @@ def view(folder: Path, port: int, rows: str | None, columns: str | None) -> None
 @click.version_option(__version__, prog_name="seamtap")
 def main() -> None:
     """Record what a coding agent and its model server exchange, and recompute every number from the recording."""
+    atexit.register(gc.freeze)  # so that a command ends without freeing its objects one by one

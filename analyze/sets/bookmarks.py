@@ -151,10 +151,13 @@ def _go_on(reading: _Reading, version: str) -> tuple[str, Summary]:
 def _uncollected() -> Iterator[None]:
     """All that is loaded lives to the end, and searching it for garbage would double the time."""
     was_enabled = gc.isenabled()
+    gc.collect()  # what the reading before this one left
     gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
+        gc.unfreeze()  # which makes it all old at once, and so spares it the next search too
         if was_enabled:
             gc.enable()
 
