@@ -75,6 +75,7 @@ class Price(NamedTuple):
     prompt: float
     completion: float
     cached: float
+    cache_write: float | None = None  # without it, they cost as much as other prompt tokens
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -82,11 +83,11 @@ class Price(NamedTuple):
             numbers = [float(each) for each in text.split("/")]
         except ValueError:
             numbers = []
-        if len(numbers) not in (2, 3) or not all(0 <= each < 1e12 for each in numbers):
+        if len(numbers) not in (2, 3, 4) or not all(0 <= each < 1e12 for each in numbers):
             raise WrongUsage(
-                f"a price is PROMPT/COMPLETION[/CACHED] for a million tokens, such as 0.3/1.2, not {text!r}"
+                f"a price is PROMPT/COMPLETION[/CACHED[/CACHE_WRITE]] per million, as in 0.3/1.2, not {text!r}"
             )
-        return cls(numbers[0], numbers[1], numbers[2] if len(numbers) == 3 else numbers[0])
+        return cls(numbers[0], numbers[1], numbers[2] if numbers[2:] else numbers[0], *numbers[3:])
 
 
 def cost_of(run: Summary, prices: Mapping[str, Price]) -> float | None:
@@ -98,7 +99,7 @@ def cost_of(run: Summary, prices: Mapping[str, Price]) -> float | None:
         price = prices.get(model) or prices.get(run.label("model") or "") or prices.get("*")
         if price is None or spend.cached > spend.prompt:  # such counts contradict each other
             return None
-        cost += cost_in_millionths(spend.prompt, spend.completion, spend.cached, price)
+        cost += cost_in_millionths(spend.prompt, spend.completion, spend.cached, price, spend.written)
     return cost / 1e6 if prices else None
 
 
@@ -142,7 +143,7 @@ def _row(labels: Labels, runs: list[Summary], keep: float, prices: Mapping[str, 
         "labels": labels,
         "runs": len(runs),
         "resolved": resolved,
-        "ended": dict(sorted(Counter(run.row["ended"] for run in runs).items())),
+        "ended": dict(sorted(Counter(run.row["ended"] or run.row["state"] for run in runs).items())),
         "tokens": tokens,
         "lower_bound": is_bound,
         "median_peak_context": median_of(run.row["peak_context"] for run in runs),

@@ -25,7 +25,7 @@ class InThread(TypedDict):
 
 
 class CallRow(RequestColumns, ResponseColumns, InThread):
-    pass
+    upstream: Annotated[str | None, Column(Unit.TEXT, Basis.TRAFFIC, "The server that it was sent to.")]
 
 
 class StepRow(OfRun, InThread):
@@ -67,7 +67,8 @@ def calls_of(run: Run) -> list[CallRow]:
     return [
         {
             **request_columns(run.name, call.request),
-            **response_columns(call.response),
+            **response_columns(call.response, call.is_in_flight),
+            "upstream": run.upstream_of(call),
             "thread": turn.thread.number if (turn := behaviour.turns.get(call.number)) else None,
             "role": behaviour.role_of(call.number),
         }

@@ -1,14 +1,17 @@
 """All that the analyses need to know of one run. It is a pure function of that run's files."""
 
+import time
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from seamtap.analyze.behaviour import failures
 from seamtap.analyze.behaviour.columns import BehaviourColumns, behaviour_columns
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.trace import Trace, trace
 from seamtap.analyze.behaviour.violations import ViolationColumns, violation_columns
+from seamtap.analyze.facts.activity import Activity, ActivityColumns, activity_columns, activity_of
 from seamtap.analyze.facts.figures import RunFigures, measured
 from seamtap.analyze.facts.grounds import GroundColumns, ground_columns
 from seamtap.analyze.facts.own_columns import Metrics, Value, measure
@@ -19,6 +22,8 @@ from seamtap.recordings.reader import Call, Run, case_id
 from seamtap.recordings.records import Response
 from seamtap.recordings.rows import RunTotals, run_columns
 
+WORKING_SECONDS = 300  # after a reply that asked for a tool, for which the agent is taken to be running it
+
 
 class Spend(Struct):
     """Tokens of one model, for pricing."""
@@ -26,9 +31,10 @@ class Spend(Struct):
     prompt: int = 0
     completion: int = 0
     cached: int = 0
+    written: int = 0  # to the server's cache
 
 
-class RunRow(RunTotals, RunFigures, BehaviourColumns, ViolationColumns, GroundColumns):
+class RunRow(RunTotals, RunFigures, BehaviourColumns, ViolationColumns, GroundColumns, ActivityColumns):
     pass
 
 
@@ -49,6 +55,7 @@ class Summary(Struct):
     warnings: list[str]
     own: dict[str, Value] = {}  # an experimenter's own metrics
     trial: TrialFacts = field(default_factory=TrialFacts)
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def name(self) -> str:
@@ -77,10 +84,25 @@ class Summary(Struct):
 
 
 def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics | None = None) -> Summary:
-    return summary_of(run, trace(run, thresholds), metrics)
+    summary = summary_of(run, trace(run, thresholds), metrics)
+    return as_live(summary) if run.is_live else summary
+
+
+def as_live(summary: Summary) -> Summary:
+    """What is so now, of a run that a writer holds."""
+    row, activity = summary.row.copy(), summary.activity
+    is_unfinished = row["ended"] in ("stopped", "unknown", "interrupted")
+    is_at_work = is_unfinished and time.time() - (activity.last_active or 0) < WORKING_SECONDS
+    row["state"] = "running" if activity.open_calls or is_at_work else "idle"
+    if row["state"] == "running" or is_unfinished:
+        row["ended"] = None
+    if row["state"] == "running" and row["resolved"] is None and row["failure_from"] == "rule":
+        row["failure"] = row["failure_from"] = row["failure_evidence"] = row["rule_failure"] = None
+    return replace(summary, row=row)
 
 
 def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Summary:
+    """As if the run had ended."""
     calls = [call for call in run.calls if call.is_model_call]
     responses = [call.response for call in calls if call.response]
     fetched = [call.response for call in run.calls if call.response and call.response.settles]
@@ -93,6 +115,7 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         **behaviour_columns(run, behaviour),
         **violation_columns(run, behaviour.steps, totals),
         **ground_columns(run),
+        **activity_columns(run, behaviour),
     }
     stop_at = min((stall.stop_at for stall in behaviour.stalls if stall.stop_at), default=None)
     unspent = [call for call in calls if stop_at and call.number >= stop_at]
@@ -115,6 +138,7 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         warnings=run.warnings,
         own=measure(metrics or {}, run),
         trial=trial_facts(run, behaviour),
+        activity=activity_of(run, behaviour, totals),
     )
 
 
@@ -127,6 +151,7 @@ def _spend(run: Run, calls: list[Call], fetched: list[Response]) -> dict[str, Sp
             spend.prompt += response.prompt_tokens or 0
             spend.completion += response.completion_tokens or 0
             spend.cached += response.cached_tokens or 0
+            spend.written += response.cache_write_tokens or 0
     return by_model
 
 

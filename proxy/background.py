@@ -59,6 +59,9 @@ class Log(_Batched):
     def warn(self, message: str) -> None:
         self._write(f"seamtap: warning: {message}")
 
+    def note(self, message: str) -> None:
+        self._write(f"seamtap: {message}")
+
     def warn_once(self, message: str) -> None:
         if message not in self._said and len(self._said) < 1000:
             self._said.add(message)

@@ -1,6 +1,7 @@
 """Limits on what one run may spend."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from seamtap.recordings.dialects.base import Usage
@@ -25,7 +26,7 @@ class Budget:
     tokens: int | None = None  # prompt plus completion
     calls: int | None = None
     cost: float | None = None
-    price: tuple[float, float, float] | None = None  # of a million prompt, completion and cached tokens
+    price: tuple[float, ...] | None = None  # of a million prompt, completion, cached and cache-write tokens
 
     @property
     def counts_tokens(self) -> bool:
@@ -45,10 +46,29 @@ class Budget:
             if threshold is not None and used >= threshold:
                 return Limit(name, threshold, used)
         if self.cost is not None and self.price:
-            millionths = cost_in_millionths(prompt, completion, tally.cached or 0, self.price)
+            millionths = cost_in_millionths(prompt, completion, tally.cached or 0, self.price, tally.written)
             if millionths >= self.cost * 1e6:
                 return Limit("cost", round(self.cost * 1e6), round(millionths))
         return None
+
+
+class Reservations:
+    """What the calls in flight might yet spend of one budget."""
+
+    def __init__(self) -> None:
+        self._most: dict[object, Usage] = {}
+        self._freed = asyncio.Event()
+
+    async def take(self, call: object, most: Usage, must_wait: Callable[[Iterable[Usage]], object]) -> None:
+        """Waits while they might spend it. Whether they did is known once they end."""
+        while self._most and must_wait(self._most.values()):
+            self._freed.clear()
+            await self._freed.wait()
+        self._most[call] = most
+
+    def free(self, call: object) -> None:
+        if self._most.pop(call, None):
+            self._freed.set()
 
 
 def most_usage(body: bytes, members: dict[str, Member]) -> Usage:
@@ -59,6 +79,8 @@ def most_usage(body: bytes, members: dict[str, Member]) -> Usage:
 
 
 def explain(limit: Limit) -> str:
+    if limit.name == "daily_tokens":
+        return f"your budget for today is spent: {limit.used} tokens used, and the limit is {limit.threshold}"
     if limit.name == "cost":
         return (
             f"this run's budget is spent: it has cost {limit.used / 1e6:g}, and the limit is {limit.threshold / 1e6:g}"

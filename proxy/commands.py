@@ -1,8 +1,11 @@
-"""seamtap proxy, replay and doctor. Each imports its machinery when it runs, so other commands start quickly."""
+"""seamtap proxy, key, replay and doctor. Each imports its machinery when it runs, so other commands start quickly."""
 
 import contextlib
+import os
 import shlex
+import sys
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import click
@@ -11,14 +14,23 @@ from seamtap.analyze.commands import options as row_options
 from seamtap.analyze.text.tables import render
 from seamtap.proxy import options
 from seamtap.proxy.settings import Settings
+from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.reader import RecordingSet
-from seamtap.recordings.terminal import counted, one_line, say, warn
+from seamtap.recordings.terminal import counted, one_line, pairs, say, warn
 
 
 @click.command()
-@options.proxy_options
+@click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.toml",
+    help="Servers, users and limits, which SIGHUP reads again. Flags override it.",
+)
+@options.plain_proxy_options
 @options.host
 @options.port
+@click.option("--admin-host", default="127.0.0.1", show_default=True, help="The admin port's address.")
+@click.option("--admin-port", type=click.IntRange(0, 65535), metavar="N", help="Serve /health and /metrics here.")
 @click.option(
     "--client-key", envvar="SEAMTAP_CLIENT_KEY", show_envvar=True, metavar="KEY", help="Require this key from clients."
 )
@@ -31,21 +43,36 @@ from seamtap.recordings.terminal import counted, one_line, say, warn
     help="How long calls in flight may take to finish after SIGTERM.",
 )
 @click.option("--quiet", is_flag=True, help="Log warnings only, not a line for each call.")
-def proxy(
-    settings: Settings,
-    labels: dict[str, str],
-    intercept: tuple[str, ...],
-    host: str,
-    port: int,
-    drain_seconds: float,
-    quiet: bool,
-) -> None:
+def proxy(config: Path | None, drain_seconds: float, quiet: bool, **flags: Any) -> None:
     """Record every agent that calls this port."""
     import uvloop
 
+    from seamtap.proxy.config import read_config
     from seamtap.proxy.intercept import Interception, interception, lasting_ca_folder
     from seamtap.proxy.server import serve
 
+    source = click.get_current_context().get_parameter_source
+    typed = {name: value for name, value in flags.items() if source(name) is not click.core.ParameterSource.DEFAULT}
+
+    def read() -> tuple[Settings, dict[str, str], dict[str, Any]]:
+        """The settings, the labels, and what only a restart can change."""
+        in_file = read_config(config) if config else {}
+        given = flags | in_file | typed
+        if config and not (given["upstream"] or given["upstreams"] or given["intercept"]):
+            raise SeamtapError(f'{config} names no server; add [[upstreams]] with url = "http://HOST:8000"')
+        settings = options.take_settings(given)
+        fixed = {name: given[name] for name in ("host", "port", "admin_host", "admin_port")}
+        fixed |= {"out": settings.out, "fsync": settings.fsync}
+        return settings, in_file.get("labels", {}) | pairs(flags["labels"], "--label"), fixed
+
+    def reread() -> tuple[Settings, dict[str, str]]:
+        new_settings, new_labels, new_fixed = read()
+        if changed := [name for name in fixed if new_fixed[name] != fixed[name]]:
+            raise SeamtapError(f"{config}: changing {' or '.join(changed)} needs a restart")
+        return new_settings, new_labels
+
+    settings, labels, fixed = read()
+    host, port, intercept = fixed["host"], fixed["port"], flags["intercept"]
     hosts = Interception.of(intercept) if intercept else None
     with contextlib.ExitStack() as stack:
 
@@ -54,14 +81,17 @@ def proxy(
             if hosts:
                 front = stack.enter_context(interception(hosts, url, host, port, lasting_ca_folder()))
                 url, variables = front.url, front.variables()
-            say(f"Recording calls to {settings.recorded()['upstream']} into {settings.out}")
-            click.echo(f"Base URL for an agent: {url}/r/default/v1")
-            say("Put a name of your own in place of `default` for each run. Anthropic clients take it without /v1.")
+            stored = settings.recorded()
+            say(f"Recording calls to {', '.join(stored.get('upstreams', [stored['upstream']]))} into {settings.out}")
+            click.echo(f"Base URL for an agent: {url}{'' if settings.users else '/r/default'}/v1")
+            naming = "Put a name of your own in place of `default` for each run"
+            say(f"{'Each user gives their key' if settings.users else naming}. Anthropic clients take it without /v1.")
             if variables:
                 say(f"For an agent that calls {', '.join(intercept)}, set in its shell only:")
                 click.echo("export " + " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items()))
-            if not settings.client_key and not (urlsplit(url).hostname or "").startswith(("127.", "::1", "localhost")):
-                warn("anyone who reaches this port can use the upstream; set --client-key")
+            is_local = (urlsplit(url).hostname or "").startswith(("127.", "::1", "localhost"))
+            if not (settings.client_key or settings.users or is_local):
+                warn("anyone who reaches this port can use the upstream; add users, or set --client-key")
 
         inner_host, inner_port = ("127.0.0.1", 0) if hosts else (host, port)
         uvloop.run(
@@ -73,8 +103,26 @@ def proxy(
                 log_calls=not quiet,
                 drain_seconds=drain_seconds,
                 ready=ready,
+                admin=None if fixed["admin_port"] is None else (fixed["admin_host"], fixed["admin_port"]),
+                reread=reread if config else None,
             )
         )
+
+
+@click.command()
+@click.argument("name")
+def key(name: str) -> None:
+    """Make a key for a user of the proxy.
+
+    It prints the key, once, and a block for the gateway's file, which has only the key's hash. If the output is a
+    file, as with >>, only the block goes there.
+    """
+    from seamtap.proxy.config import new_key
+
+    secret, block = new_key(name)
+    say(f"Give {name} this key. It is stored nowhere, and only the block belongs in the gateway's file.")
+    click.echo(secret, err=os.path.isfile("/dev/stdout") and sys.stdout is sys.__stdout__)
+    click.echo(f"\n{block}", nl=False)
 
 
 @click.command()
@@ -143,4 +191,4 @@ def doctor(
         raise SystemExit(1)
 
 
-COMMANDS = [proxy, replay, doctor]
+COMMANDS = [proxy, key, replay, doctor]

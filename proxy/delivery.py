@@ -1,7 +1,7 @@
 """The response half of a call: relay bytes as they come, and record them before the client can see the end."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -13,8 +13,10 @@ from seamtap.proxy.exchange import Exchange
 from seamtap.proxy.listener import break_off, refusal_response
 from seamtap.proxy.live import LARGE_BYTES, LiveRun, off_the_loop
 from seamtap.proxy.refusals import Refusal, cannot_record
+from seamtap.proxy.router import Backend
+from seamtap.proxy.runs import Caller
 from seamtap.proxy.settings import Settings
-from seamtap.proxy.upstream import Reply, Upstream, UpstreamFailed
+from seamtap.proxy.upstream import Reply, Unreachable, UpstreamFailed
 from seamtap.recordings.errors import TooLarge
 from seamtap.recordings.meter import settled_by
 from seamtap.recordings.records import Ending, Late, Limit, Request, Response
@@ -27,11 +29,14 @@ _REWRITTEN = frozenset(("content-length", "content-encoding"))
 
 class Owner(Protocol):
     settings: Settings
-    upstream: Upstream
     log: Log
     is_aborting: bool
 
-    def recorded(self, run: str, request: Request, response: Response) -> None: ...
+    def charge(self, sent: "Sent", response: Response) -> None: ...
+
+    def recorded(self, run: str, sent: "Sent", response: Response) -> None: ...
+
+    def could_not_record(self, caller: Caller, model: str | None, refusal: Refusal) -> None: ...
 
 
 @dataclass(eq=False)
@@ -42,6 +47,8 @@ class Sent:
     body: bytes = b""
     edited: bytes = b""
     refusal: Refusal | None = None
+    caller: Caller = field(default_factory=Caller)
+    backends: list[Backend] = field(default_factory=list)  # those still to try, the current one first
 
 
 class Delivery:
@@ -64,12 +71,19 @@ class Delivery:
         await self._sync()
         return refusal_response(refusal, api)
 
+    async def answer(self, body: bytes) -> web.StreamResponse:
+        """The same, for what no one server can answer."""
+        self._exchange.begin(200, headers := {"content-type": "application/json"})
+        self._exchange.feed(body)
+        await self._record("finished")
+        return web.Response(body=body, headers=headers)
+
     async def forward(self, target: str, headers: routing.Headers, body: bytes) -> web.StreamResponse:
         self._run.in_flight.add(self._exchange)
         try:
             await self._sync()
             try:
-                reply = await self._owner.upstream.send(self._client.method, target, headers, body)
+                reply = await self._send(target, headers, body)
             except UpstreamFailed as error:
                 return await self.refuse(Refusal(502, "upstream_unreachable", str(error)), "no_response")
             try:
@@ -82,10 +96,26 @@ class Delivery:
             if self._response is None:
                 raise
             self._owner.log.warn(f"broke off a reply: {refusal.message}")
+            self._owner.could_not_record(self._sent.caller, self._sent.request.model, refusal)
             break_off(self._client)
         finally:
             await self._settle()
         return self._response or web.Response()
+
+    async def _send(self, target: str, headers: routing.Headers, body: bytes) -> Reply:
+        """To the first server that can be reached. No request is ever sent twice."""
+        backends = self._sent.backends
+        while True:
+            try:
+                reply = await backends[0].upstream.send(self._client.method, target, headers, body)
+            except Unreachable:
+                backends[0].is_up = False
+                if not backends[1:]:
+                    raise
+                del backends[0]
+            else:
+                backends[0].is_up = True
+                return reply
 
     async def _pump(self, reply: Reply) -> None:
         exchange, clock = self._exchange, asyncio.get_running_loop().time
@@ -168,7 +198,7 @@ class Delivery:
         headers = routing.end_to_end(
             reply.headers, reply.by_name, _REWRITTEN if self._exchange.rewrites else frozenset()
         )
-        origin = self._owner.upstream.address.url
+        origin = self._sent.backends[0].url
         if not reply.by_name.get("location", "").startswith(origin + "/"):
             return headers
         # Left as it is, a redirect within the server would lead the client around the proxy.
@@ -184,9 +214,12 @@ class Delivery:
         def work() -> tuple[bytes, Response]:
             owed, writer = exchange.flush(), run.writer
             record = exchange.record(end, cause, limit, settled_by(exchange.request, writer.tally.pending))
+            if exchange.request.upstream and (url := self._sent.backends[0].url) != exchange.request.upstream:
+                record.upstream = url
             if not writer.awaits(exchange.request):
                 record.call = self._record_request_again()
             run.in_flight.discard(exchange)
+            self._owner.charge(self._sent, record)  # its tokens were spent even if the write fails
             writer.response(record)
             self._opening = writer.openings
             if run.watch:
@@ -194,7 +227,7 @@ class Delivery:
             return owed, record
 
         owed, record = await run.write(work, exchange.size > LARGE_BYTES, self._owner.log.warn)
-        self._owner.recorded(run.writer.name, exchange.request, record)
+        self._owner.recorded(run.writer.name, self._sent, record)
         return owed
 
     def _record_request_again(self) -> int:
@@ -229,5 +262,6 @@ class Delivery:
                 await self._run.write(partial(self._record_late, late), True, self._owner.log.warn)
         except Refusal as refusal:
             self._owner.log.warn(refusal.message)
+            self._owner.could_not_record(self._sent.caller, self._sent.request.model, refusal)
         finally:
             self._run.in_flight.discard(exchange)

@@ -34,13 +34,13 @@ _logger = logging.getLogger(__name__)
 _logger.addFilter(_without_traceback)
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, option: str = "--port") -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise SeamtapError(f"port {port} on {host} is already in use; choose another with --port") from None
+            raise SeamtapError(f"port {port} on {host} is already in use; choose another with {option}") from None
         raise SeamtapError(f"cannot listen on {authority(host, port)}: {error.strerror}") from None
 
 

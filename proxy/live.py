@@ -1,18 +1,25 @@
 """A run that a proxy has open: one piece of work at a time on its file, and off the event loop when that is slow."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+import os
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
 
-from seamtap.proxy.budgets import Budget
+from seamtap.proxy.budgets import Budget, Reservations
 from seamtap.proxy.exchange import Exchange
 from seamtap.proxy.refusals import cannot_record
 from seamtap.proxy.seams import Seams, StallWatch
+from seamtap.recordings import names
+from seamtap.recordings.chain import ChainReader, Position
 from seamtap.recordings.dialects.base import Usage
 from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.logfile import read_records
 from seamtap.recordings.reader import read_run
+from seamtap.recordings.records import Mark
 from seamtap.recordings.writer import RunWriter
 
 LARGE_BYTES = 1 << 19  # a few milliseconds of hashing and packing
@@ -45,10 +52,15 @@ class LiveRun:
     watch: StallWatch | None = None
     seams: Seams = field(default_factory=Seams)
     watched: int = 0  # the opening of its file that `watch` has followed
+    labels: dict[str, str] = field(default_factory=dict)  # these two are as its file last stated them
+    settings: object = None
+    starts: int = 0
+    reservations: Reservations = field(default_factory=Reservations)
     _queued: int = 0
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _reserved: dict[object, Usage] = field(default_factory=dict)
-    _freed: asyncio.Event = field(default_factory=asyncio.Event)
+    _marks_stamp: tuple[int, int] = (0, 0)
+    _marks_read: Position = field(default_factory=Position)
+    _is_blocked: bool = False
 
     @classmethod
     def of(cls, writer: RunWriter, seams: Seams) -> "LiveRun":
@@ -97,17 +109,26 @@ class LiveRun:
         return [exchange.meter.dialect.usage() for exchange in list(self.in_flight)]
 
     async def reserve(self, call: object, most: Usage, budget: Budget) -> None:
-        """Wait while the calls in flight might yet spend the budget. Whether they did is known once they end."""
-        while True:
+        def must_wait(reserved: Iterable[Usage]) -> object:
             for exchange in list(self.in_flight):
                 exchange.catch_up()
-            tally = self.writer.tally
-            if not budget.spent(tally, self._reserved.values()) or budget.spent(tally, self.reported()):
-                break
-            self._freed.clear()
-            await self._freed.wait()
-        self._reserved[call] = most
+            return budget.spent(self.writer.tally, reserved) and not budget.spent(self.writer.tally, self.reported())
 
-    def free(self, call: object) -> None:
-        if self._reserved.pop(call, None):
-            self._freed.set()
+        await self.reservations.take(call, most, must_wait)
+
+    def is_blocked(self) -> bool:
+        """By `seamtap mark`. Only what is new in the run's file of statements is read."""
+        try:
+            status = os.stat(path := f"{self.writer.folder}/{names.RUN}")
+        except OSError:
+            return self._is_blocked
+        inode, size = self._marks_stamp
+        if (status.st_ino, status.st_size) != (inode, size):
+            if status.st_ino != inode or status.st_size < size:
+                self._marks_read, self._is_blocked = Position(), False
+            self._marks_stamp = status.st_ino, status.st_size
+            with contextlib.suppress(OSError, SeamtapError):
+                for record in read_records(Path(path), ChainReader(path, self._marks_read)):
+                    if isinstance(record, Mark) and record.blocked is not None:
+                        self._is_blocked = record.blocked
+        return self._is_blocked

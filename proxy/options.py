@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from seamtap.analyze.commands.options import stall
 from seamtap.proxy.address import authority
 from seamtap.proxy.budgets import Budget
 from seamtap.proxy.seams import Seams
-from seamtap.proxy.settings import DEFAULT_MAX_BODY_MB, DEFAULT_MAX_IN_FLIGHT_MB, Settings
+from seamtap.proxy.settings import DEFAULT_MAX_BODY_MB, DEFAULT_MAX_IN_FLIGHT_MB, ModelServer, Settings
 from seamtap.recordings.records import MAX_BODY_BYTES
 from seamtap.recordings.terminal import out_option, pairs
 
@@ -36,7 +37,7 @@ port = click.option(
 )
 
 _OPTIONS = [
-    click.option("--upstream", metavar="URL", help="The model server, with or without /v1."),
+    click.option("--upstream", multiple=True, metavar="URL", help="A model server, with or without /v1. Repeatable."),
     out_option,
     click.option(
         "--label", "labels", multiple=True, metavar="K=V", help="Store a label, such as task=add. Repeatable."
@@ -88,31 +89,44 @@ _OPTIONS = [
 ]
 
 
+def plain_proxy_options(command: Command) -> Command:
+    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_OPTIONS), command)
+
+
 def proxy_options(command: Command) -> Command:
     """Adds the options, and passes them on as `settings`, `labels` and `intercept`."""
 
     @functools.wraps(command)
     def with_settings(**given: Any) -> Any:
-        settings = Settings(
-            upstream=given.pop("upstream") or _intercepted_host(given["intercept"]),
-            out=given.pop("out"),
-            inject_usage=not given.pop("no_inject_usage"),
-            budget=Budget(
-                completion_tokens=given.pop("max_completion_tokens"),
-                tokens=given.pop("max_tokens"),
-                calls=given.pop("max_calls"),
-            ),
-            seams=Seams.parse(given.pop("seams"), given.pop("thresholds")),
-            max_body_bytes=given.pop("max_body_mb") << 20,
-            max_in_flight_bytes=given.pop("max_in_flight_mb") << 20,
-            snapshots=not given.pop("no_snapshots"),
-            exclusive_server=given.pop("exclusive_server"),
-            client_key=given.pop("client_key", None),
-            **{name: given.pop(name) for name in ("refusal_status", "fsync", "upstream_key", "upstream_ca")},
-        )
+        settings = take_settings(given)
         return command(settings=settings, labels=pairs(given.pop("labels"), "--label"), **given)
 
-    return functools.reduce(lambda wrapped, option: option(wrapped), reversed(_OPTIONS), with_settings)
+    return plain_proxy_options(with_settings)
+
+
+def take_settings(given: dict[str, Any]) -> Settings:
+    """Out of the options, and of a gateway's file. The others are left in `given`."""
+    key, ca, listed = given["upstream_key"], given["upstream_ca"], given.pop("upstreams", ())
+    servers = tuple(ModelServer(url, key, ca) for url in given.pop("upstream")) or tuple(
+        replace(each, key=each.key or key, ca=each.ca or ca) for each in listed
+    )
+    plain = ["out", "refusal_status", "fsync", "upstream_key", "upstream_ca", "exclusive_server", "client_key"]
+    plain += ["users", "timezone", "keep_text_days", "compress_after_minutes"]
+    return Settings(
+        upstream=servers[0].url if servers else _intercepted_host(given["intercept"]),
+        upstreams=servers,
+        inject_usage=not given.pop("no_inject_usage"),
+        budget=Budget(
+            completion_tokens=given.pop("max_completion_tokens"),
+            tokens=given.pop("max_tokens"),
+            calls=given.pop("max_calls"),
+        ),
+        seams=Seams.parse(given.pop("seams"), given.pop("thresholds")),
+        max_body_bytes=given.pop("max_body_mb") << 20,
+        max_in_flight_bytes=given.pop("max_in_flight_mb") << 20,
+        snapshots=not given.pop("no_snapshots"),
+        **{name: given.pop(name) for name in plain if name in given},
+    )
 
 
 def _intercepted_host(hosts: tuple[str, ...]) -> str:

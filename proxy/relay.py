@@ -1,7 +1,6 @@
 """The request half of a call: admit it, edit it, record it. Only then is it forwarded."""
 
 import time
-from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,14 +10,16 @@ from seamtap.proxy import budgets, routing
 from seamtap.proxy.background import Indexer, Log
 from seamtap.proxy.delivery import Delivery, Sent
 from seamtap.proxy.exchange import Exchange
-from seamtap.proxy.identity import VllmProbe
+from seamtap.proxy.harnesses import harness_of
 from seamtap.proxy.injection import ask_for_usage
 from seamtap.proxy.listener import refusal_response
 from seamtap.proxy.live import LARGE_BYTES, LiveRun, off_the_loop
+from seamtap.proxy.people import People
 from seamtap.proxy.refusals import Refusal, cannot_record
 from seamtap.proxy.rewriting import with_nudge, within_budget
-from seamtap.proxy.runs import Runs
-from seamtap.proxy.settings import Settings
+from seamtap.proxy.router import Router, opening_of
+from seamtap.proxy.runs import Caller, Runs
+from seamtap.proxy.settings import Settings, User
 from seamtap.proxy.uploads import Upload, Uploads
 from seamtap.proxy.upstream import Upstream
 from seamtap.recordings import jsonspans
@@ -31,7 +32,8 @@ from seamtap.recordings.pool import CutBody
 from seamtap.recordings.records import Api, Limit, Request, Response, now
 from seamtap.recordings.redact import safe_headers, safe_target
 
-_NOT_FORWARDED = frozenset(("host", "content-length", "expect", routing.RUN_HEADER))
+_NOT_FORWARDED = frozenset(("host", "content-length", "expect", routing.RUN_HEADER, routing.LABEL_HEADER))
+_LISTINGS = ("/v1/models", "/v1/models/", "/models")
 
 
 class _Cut(NamedTuple):
@@ -44,62 +46,85 @@ def _too_large(error: TooLarge) -> Refusal:
     return Refusal(413, "request_too_large", f"{error} (--max-body-mb)")
 
 
+class Watcher:
+    """Is told what the relay does. This one does nothing with it."""
+
+    def answered(self, sent: Sent, response: Response) -> None: ...
+
+    def refused(self, caller: Caller, model: str | None, refusal: Refusal) -> None: ...
+
+
 class Relay:
     def __init__(self, settings: Settings, runs: Runs, log: Log, indexer: Indexer) -> None:
         self.is_stopping = False
         self.is_aborting = False
-        self.upstream = Upstream(settings.upstream, settings.upstream_key, settings.upstream_ca)
-        self.settings, self.log = settings, log
-        self._runs, self._indexer = runs, indexer
-        self._uploads = Uploads(settings.max_in_flight_bytes)
-        self._probe = VllmProbe(self.upstream)
-        # The proxy's own key is no business of the upstream's.
-        self._not_forwarded = _NOT_FORWARDED | routing.KEY_HEADERS if settings.client_key else _NOT_FORWARDED
+        self.router, self.people, self.watcher = Router(settings.servers), People(settings), Watcher()
+        self.log, self._runs, self._indexer = log, runs, indexer
+        self._uploads = Uploads()
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """For the calls that arrive from now on."""
+        self.settings, self._uploads.max_bytes = settings, settings.max_in_flight_bytes
+        self.router.configure(settings.servers)
+        self.people.configure(settings)
+        # The proxy's own keys are no business of the upstream's.
+        has_keys = settings.client_key or settings.users
+        self._not_forwarded = _NOT_FORWARDED | routing.KEY_HEADERS if has_keys else _NOT_FORWARDED
+
+    @property
+    def upstream(self) -> Upstream:
+        return self.router.backends[0].upstream
 
     async def handle(self, client: web.BaseRequest) -> web.StreamResponse:
         by_name = {name.lower(): value for name, value in client.headers.items()}
-        upload, target = Upload(self._uploads, client), client.raw_path
+        upload, target, caller, call = Upload(self._uploads, client), client.raw_path, Caller(), None
         try:
-            if self.settings.client_key:
-                routing.require_key(by_name, self.settings.client_key)
+            caller.user = self.people.admit(by_name)
+            forwarded = routing.end_to_end(client.headers.items(), by_name, self._not_forwarded)
             prefix, target = routing.split_prefix(target)
-            name = self._runs.name_for(prefix, by_name)
+            caller.name = self._runs.name_for(prefix, by_name)
+            if routing.LABEL_HEADER in by_name:
+                caller.labels = routing.stated_labels(client.headers.getall(routing.LABEL_HEADER))
             api, headers = api_of(client.method, target), safe_headers(by_name)
-            call = Sent(Request(0, None, client.method, safe_target(target), api, headers, None))
+            call = Sent(Request(0, None, client.method, safe_target(target), api, headers, None), caller=caller)
             try:  # before its run is opened, so that an idle upload holds no file
                 call.body = await upload.read(self.settings.max_body_bytes)
             except TooLarge as error:
                 call.refusal = _too_large(error)
+            caller.harness = harness_of(by_name.get("user-agent", ""), call.body)
+            name = self._runs.run_of(caller)
             try:
                 try:
-                    run = await self._runs.acquire(name)
+                    run = await self._runs.acquire(name, caller)
                 except (OSError, SeamtapError) as error:
                     raise cannot_record(error) from None
-                return await self._relay(upload, by_name, run, call, target)
+                return await self._relay(upload, forwarded, run, call, target)
             finally:
                 self._runs.release(name)
         except Refusal as refusal:
             self.log.warn(f"refused a call with {refusal.status}, unrecorded: {refusal.message}")
+            self.watcher.refused(caller, call.request.model if call else None, refusal)
             return refusal_response(refusal, api_of(client.method, target))
         finally:
             upload.release()
 
     async def _relay(
-        self, upload: Upload, by_name: Mapping[str, str], run: LiveRun, call: Sent, target: str
+        self, upload: Upload, headers: routing.Headers, run: LiveRun, call: Sent, target: str
     ) -> web.StreamResponse:
-        request, budget, client = call.request, self.settings.budget, upload.client
-        headers = routing.end_to_end(client.headers.items(), by_name, self._not_forwarded)
-        coding = by_name.get("content-encoding", "")
+        request, client, user = call.request, upload.client, call.caller.user
+        coding = request.headers.get("content-encoding", "")
         is_large = len(call.body) > LARGE_BYTES or not is_identity(coding)
         cutting = partial(self._cut, run, call, coding)
         cut = None if call.refusal else await off_the_loop(cutting) if is_large else cutting()
         if cut and cut.plain is not call.body:
             upload.hold(len(cut.plain))
-        if request.stream and self._probe.is_due and self._may_inject(request):
-            await self._probe.ask(headers)
+        is_listing = self.router.has_several and request.method == "GET" and request.path.split("?")[0] in _LISTINGS
+        if cut and not is_listing:
+            await self._route(run, call, cut, headers)
         try:
-            if cut and budget.counts_tokens and request.api != "other":
-                await run.reserve(call, budgets.most_usage(cut.plain, cut.members), budget)
+            if cut and request.api != "other" and not call.refusal:
+                await self._reserve(run, call, cut)
             await run.write(partial(self._admit, run, call, cut), is_large, self.log.warn)
             del cut, cutting
             self._indexer.touch(run.writer.name)
@@ -108,11 +133,38 @@ class Relay:
             )
             if call.refusal:
                 return await delivery.refuse(call.refusal)
+            if is_listing:
+                return await delivery.answer(await self.router.listing(headers))
             if request.edits:
                 headers = [header for header in headers if header[0].lower() != "content-encoding"]
             return await delivery.forward(target, headers, call.edited or call.body)
         finally:
-            run.free(call)
+            run.reservations.free(call)
+            if user:
+                self.people.accounts[user.name].reservations.free(call)
+
+    async def _route(self, run: LiveRun, call: Sent, cut: _Cut, headers: routing.Headers) -> None:
+        request, call.backends = call.request, self.router.backends[:1]
+        if self.router.has_several:
+            # A run that its agent named is one session. Any other may hold many conversations.
+            opening = partial(opening_of, cut.plain, cut.members) if call.caller.name == routing.UNNAMED else bytes
+            try:
+                call.backends = await self.router.route(run.writer.name, request.model, headers, opening)
+            except Refusal as refusal:
+                call.refusal = refusal
+                return
+        if request.stream and (probe := call.backends[0].probe).is_due and self._may_inject(request):
+            await probe.ask(headers)
+
+    async def _reserve(self, run: LiveRun, call: Sent, cut: _Cut) -> None:
+        """So that calls which come at once overshoot a budget by no more than one of them."""
+        budget, user, spent = self.settings.budget, call.caller.user, self.people.spent
+        if budget.counts_tokens:
+            await run.reserve(call, budgets.most_usage(cut.plain, cut.members), budget)
+        if user and user.daily_tokens is not None:
+            await self.people.accounts[user.name].reservations.take(
+                call, budgets.most_usage(cut.plain, cut.members), lambda most: spent(user, most) and not spent(user)
+            )
 
     def _cut(self, run: LiveRun, call: Sent, coding: str) -> _Cut | None:
         """The work on a request that needs no turn at its run's file."""
@@ -134,8 +186,10 @@ class Relay:
             request.body = writer.pool.take(cut.stored)
             if run.watch:
                 run.watch.request(request, writer.pool.unwritten)
-            call.refusal = self._objection(run, request.api)
-            edited = b"" if call.refusal else self._edit(run, request, cut.plain, cut.members)
+            call.refusal = call.refusal or self._objection(run, request.api, call.caller.user)
+            if call.backends and self.router.has_several and not call.refusal:
+                request.upstream = call.backends[0].url
+            edited = b"" if call.refusal else self._edit(run, call, cut.plain, cut.members)
             if request.edits:
                 call.edited, request.forwarded = edited, writer.pool.store(edited)[0]
         request.time = now()
@@ -143,9 +197,9 @@ class Relay:
         if run.watch:
             run.watch.recorded(request)
 
-    def _edit(self, run: LiveRun, request: Request, body: bytes, members: dict[str, Member]) -> bytes:
+    def _edit(self, run: LiveRun, call: Sent, body: bytes, members: dict[str, Member]) -> bytes:
         """Apply the seams, then the usage options. Each edit is named in `request.edits`."""
-        budget = self.settings.seams.context_budget
+        request, budget = call.request, self.settings.seams.context_budget
         if request.api in ("chat", "responses", "messages"):
             if run.watch and run.watch.should_nudge(request.call) and (nudged := with_nudge(body, members)):
                 body, members = nudged, jsonspans.members(nudged) or {}
@@ -153,7 +207,11 @@ class Relay:
             if budget and (shortened := within_budget(body, members, budget)):
                 body, members = shortened, jsonspans.members(shortened) or {}
                 request.edits.append("context_budget")
-        if request.stream and self._may_inject(request) and (edit := ask_for_usage(body, members, self._probe.is_vllm)):
+        if (
+            request.stream
+            and self._may_inject(request)
+            and (edit := ask_for_usage(body, members, call.backends[0].probe.is_vllm))
+        ):
             body = edit.body
             request.edits += edit.added
         return body
@@ -161,21 +219,35 @@ class Relay:
     def _may_inject(self, request: Request) -> bool:
         return self.settings.inject_usage and request.api in ("chat", "completions")
 
-    def _objection(self, run: LiveRun, api: Api) -> Refusal | None:
+    def _objection(self, run: LiveRun, api: Api, user: User | None) -> Refusal | None:
         if self.is_stopping:
             return Refusal(503, "shutting_down", "the proxy is shutting down")
-        budget = self.settings.budget
-        if api != "other" and (limit := budget.spent(run.writer.tally, run.reported() if budget.counts_tokens else ())):
-            return Refusal(self.settings.refusal_status, "budget_exceeded", budgets.explain(limit), limit)
-        if api != "other" and run.watch and (stall := run.watch.stop()):
+        if api == "other":
+            return None
+        budget, status = self.settings.budget, self.settings.refusal_status
+        if run.is_blocked():
+            return Refusal(
+                status, "blocked", "this run has been blocked (seamtap mark --block)", Limit("blocked", 0, 0)
+            )
+        limit = budget.spent(run.writer.tally, run.reported() if budget.counts_tokens else ())
+        if limit := limit or (self.people.spent(user) if user else None):
+            return Refusal(status, "budget_exceeded", budgets.explain(limit), limit)
+        if run.watch and (stall := run.watch.stop()):
             where = f"{stall.kind.replace('_', ' ')} in calls {stall.first_call} to {stall.last_call}"
             limit = Limit("stall_stop", len(stall.steps), len(stall.steps))
-            return Refusal(
-                self.settings.refusal_status, "stalled", f"this run has stalled: {where} (--seam stall_stop)", limit
-            )
+            return Refusal(status, "stalled", f"this run has stalled: {where} (--seam stall_stop)", limit)
         return None
 
-    def recorded(self, run: str, request: Request, response: Response) -> None:
+    def charge(self, sent: Sent, response: Response) -> None:
+        if sent.caller.user:
+            self.people.charge(sent.caller.user.name, sent.request.time, response)
+
+    def could_not_record(self, caller: Caller, model: str | None, refusal: Refusal) -> None:
+        self.watcher.refused(caller, model, refusal)
+
+    def recorded(self, run: str, sent: Sent, response: Response) -> None:
+        request = sent.request
+        self.watcher.answered(sent, response)
         self._indexer.touch(run)
         self.log.call(run, request, response)
         if response.usage == "final" or request.api == "other":

@@ -8,10 +8,15 @@ from urllib.parse import unquote
 from seamtap.proxy.refusals import Refusal
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.names import is_run_name, require_run_name
+from seamtap.recordings.terminal import pairs
 
 Headers = list[tuple[str, str]]
 
 RUN_HEADER = "x-seamtap-run"
+LABEL_HEADER = "x-seamtap-label"
+UNNAMED = "default"
+AFTER_USER = "+"  # in a run's name. No user's name has it, so no user can spell another's run.
+MAX_LABELS, MAX_LABEL_CHARACTERS = 20, 200
 KEY_HEADERS = frozenset(("authorization", "x-api-key", "api-key"))
 # A sub-agent names its parent's session, and belongs to that run.
 _SESSION_HEADERS = (
@@ -49,7 +54,23 @@ def run_name(prefix: str | None, headers: Mapping[str, str]) -> str:
         if session := headers.get(header):
             # The agent did not choose its session id as a run name, so an odd one must not fail its call.
             return session if is_run_name(session) else f"session-{hashlib.sha256(_bytes(session)).hexdigest()[:16]}"
-    return "default"
+    return UNNAMED
+
+
+def within_user(user: str, name: str) -> str:
+    whole = f"{user}{AFTER_USER}{name}"
+    return whole if is_run_name(whole) else f"{whole[:110]}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def stated_labels(values: Iterable[str]) -> dict[str, str]:
+    """From the label headers, which a client may have joined with commas."""
+    try:
+        labels = pairs((item.strip() for value in values for item in value.split(",")), "X-Seamtap-Label")
+    except WrongUsage as error:
+        raise Refusal(400, "bad_label", str(error)[:300]) from None
+    if len(labels) > MAX_LABELS or any(len(key + value) > MAX_LABEL_CHARACTERS for key, value in labels.items()):
+        raise Refusal(400, "bad_label", f"a call may have {MAX_LABELS} labels of {MAX_LABEL_CHARACTERS} characters")
+    return {key: value for key, value in labels.items() if key != "user"}
 
 
 def _bytes(text: str) -> bytes:
@@ -60,10 +81,14 @@ def same_secret(offered: str, secret: str) -> bool:
     return hmac.compare_digest(_bytes(offered), _bytes(secret))
 
 
-def require_key(headers: Mapping[str, str], key: str) -> None:
+def offered_keys(headers: Mapping[str, str]) -> list[str]:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""), headers.get("api-key", ""))
-    if not any(same_secret(value.strip(), key) for value in offered):
+    return [value.strip() for value in offered]
+
+
+def require_key(headers: Mapping[str, str], key: str) -> None:
+    if not any(same_secret(value, key) for value in offered_keys(headers)):
         raise Refusal(401, "invalid_api_key", "this proxy requires its client key, as a bearer token or x-api-key")
 
 

@@ -1,30 +1,47 @@
-"""The runs that a proxy has open."""
+"""The runs that a proxy has open, and which of them a call belongs to."""
 
 import asyncio
+import re
 import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from seamtap.proxy import harnesses, routing
 from seamtap.proxy.live import LiveRun, off_the_loop
+from seamtap.proxy.people import last_written
 from seamtap.proxy.refusals import Refusal
-from seamtap.proxy.routing import run_name, same_secret
 from seamtap.proxy.seams import Seams
-from seamtap.proxy.settings import Settings
+from seamtap.proxy.settings import Settings, User
+from seamtap.recordings import holding
 from seamtap.recordings.pool import StemCache
+from seamtap.recordings.reader import evidence_files, read_run, run_folders
+from seamtap.recordings.records import now
 from seamtap.recordings.writer import RunWriter, starting_afresh
 
 MAX_IDLE_RUNS = 128
-IDLE_SECONDS = 600  # after which a run is let go, so that it can be compressed
+IDLE_SECONDS = 1800  # after which a run is over: it is let go, and a call that names no run starts another
+MAX_RELABELLINGS = 100  # of a run, after which label headers no longer change it
+_SITTING = re.compile(r"([^+]+)\+(.+)-\d{8}-\d{6}")
+
+
+@dataclass(slots=True)
+class Caller:
+    name: str = ""  # of the run, as the client gave it
+    user: User | None = None
+    harness: str = harnesses.UNKNOWN
+    labels: dict[str, str] = field(default_factory=dict)  # from its headers
 
 
 class Runs(Protocol):
     def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str: ...
 
-    async def acquire(self, name: str) -> LiveRun: ...
+    def run_of(self, caller: Caller) -> str: ...
+
+    async def acquire(self, name: str, caller: Caller | None = None) -> LiveRun: ...
 
     def release(self, name: str) -> None:
         """Follows each `acquire`, also one that failed."""
@@ -38,11 +55,14 @@ class OneRun:
         self._run = LiveRun.of(writer, seams)
 
     def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str:
-        if not same_secret(prefix or "", self.token):
+        if not routing.same_secret(prefix or "", self.token):
             raise Refusal(404, "unknown_run", "this proxy serves one run, at the base URL given to its command")
         return self._run.writer.name
 
-    async def acquire(self, name: str) -> LiveRun:
+    def run_of(self, caller: Caller) -> str:
+        return caller.name
+
+    async def acquire(self, name: str, caller: Caller | None = None) -> LiveRun:
         return self._run
 
     def release(self, name: str) -> None:
@@ -59,40 +79,87 @@ class NamedRuns:
     """Runs that clients name. Those idle longest are closed, and read back from disk if they return."""
 
     def __init__(self, settings: Settings, labels: dict[str, str]) -> None:
-        self._settings, self._labels = settings, labels
+        self.configure(settings, labels)
         self._slots: dict[str, _Slot] = {}
         self._idle: OrderedDict[str, float] = OrderedDict()  # since when
+        self._sittings: dict[tuple[str, str], str] = {}  # the run of each user's unnamed calls from each harness
         self._stems = StemCache()
+        self._timer: asyncio.TimerHandle | None = None
         self.warn: Callable[[str], None] = lambda message: None
 
-    def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str:
-        return run_name(prefix, headers)
+    def configure(self, settings: Settings, labels: dict[str, str]) -> None:
+        self._settings, self._labels = settings, labels
 
-    async def acquire(self, name: str) -> LiveRun:
-        slot = self._slots.get(name)
+    def name_for(self, prefix: str | None, headers: Mapping[str, str]) -> str:
+        return routing.run_name(prefix, headers)
+
+    def run_of(self, caller: Caller) -> str:
+        if caller.user is None:
+            return caller.name
+        if caller.name != routing.UNNAMED:
+            return routing.within_user(caller.user.name, caller.name)
+        name = self._sittings.get(key := (caller.user.name, caller.harness))
+        if not name or not self._is_going_on(name):
+            name = self._sittings[key] = routing.within_user(key[0], f"{key[1]}-{now():%Y%m%d-%H%M%S}")
+        return name
+
+    def _is_going_on(self, name: str) -> bool:
+        if name in self._slots:
+            return name not in self._idle or time.monotonic() - self._idle[name] < IDLE_SECONDS
+        return time.time() - last_written(self._settings.out / name) < IDLE_SECONDS
+
+    def recall(self) -> None:
+        """So that a restart does not cut a user's sitting in two."""
+        for folder in run_folders(self._settings.out):
+            if found := _SITTING.fullmatch(folder.name):
+                self._sittings[found[1], found[2]] = folder.name
+
+    async def acquire(self, name: str, caller: Caller | None = None) -> LiveRun:
+        slot, caller = self._slots.get(name), caller or Caller()
         if slot is None:
             # In a thread, since continuing a long run means reading it.
-            slot = self._slots[name] = _Slot(off_the_loop(partial(self._open, name)))
+            slot = self._slots[name] = _Slot(off_the_loop(partial(self._open, name, caller)))
             slot.opening.add_done_callback(lambda _: self._retire(name))
         slot.users += 1
         self._idle.pop(name, None)
-        return slot.opening.result() if slot.opening.done() else await asyncio.shield(slot.opening)
+        run = slot.opening.result() if slot.opening.done() else await asyncio.shield(slot.opening)
+        if run.settings is not self._settings or self._labels_of(caller, run) != run.labels:
+            await run.write(partial(self._describe, run, caller), True, self.warn)
+        return run
+
+    def _labels_of(self, caller: Caller, run: LiveRun) -> dict[str, str]:
+        """What the proxy's owner says outweighs a header, and a harness that is known outweighs a library's name."""
+        had, stated = run.labels, caller.labels if run.starts < MAX_RELABELLINGS else {}
+        if caller.user is None:
+            return {**had, **stated, **self._labels}
+        is_first = "harness" not in had or (had["harness"] not in harnesses.KNOWN and caller.harness in harnesses.KNOWN)
+        seen = {"harness": caller.harness} if is_first else {}
+        return {**had, **seen, **stated, **self._labels, **caller.user.labels, "user": caller.user.name}
+
+    def _describe(self, run: LiveRun, caller: Caller) -> None:
+        settings, labels = self._settings, self._labels_of(caller, run)
+        run.writer.start(labels, settings.recorded())
+        run.settings, run.labels, run.starts = settings, labels, run.starts + 1
 
     def release(self, name: str) -> None:
         self._slots[name].users -= 1
         self._retire(name)
 
-    def _open(self, name: str) -> LiveRun:
+    def _open(self, name: str, caller: Caller) -> LiveRun:
         opened: list[LiveRun] = []
-        if warning := starting_afresh(self._settings.out / name, lambda: opened.append(self._continue(name))):
+        if warning := starting_afresh(self._settings.out / name, lambda: opened.append(self._continue(name, caller))):
             self.warn(warning)
         return opened[0]
 
-    def _continue(self, name: str) -> LiveRun:
+    def _continue(self, name: str, caller: Caller) -> LiveRun:
         writer = RunWriter(self._settings.out, name, fsync=self._settings.fsync, stems=self._stems)
         try:
-            writer.start(self._labels, self._settings.recorded())
-            return LiveRun.of(writer, self._settings.seams)
+            run = LiveRun(writer)
+            if len(evidence_files(writer.folder)) > 1 and (starts := read_run(writer.folder, calls=False).starts):
+                run.labels, run.starts = starts[-1].labels, len(starts)
+            self._describe(run, caller)
+            run.watch_again(self._settings.seams)
+            return run
         except BaseException:
             writer.close()
             raise
@@ -107,14 +174,28 @@ class NamedRuns:
         self._idle[name] = time.monotonic()
         if len(self._idle) > MAX_IDLE_RUNS:
             self.close_idle()
+        self._timer = self._timer or asyncio.get_running_loop().call_later(holding.POLL_SECONDS, self._look_round)
+
+    def _look_round(self) -> None:
+        for name in self._idle.keys() & holding.wanted_runs(self._settings.out):
+            self._let_go(name)
+        self.close_idle()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(holding.POLL_SECONDS, self._look_round) if self._idle else None
 
     def close_idle(self) -> None:
-        long_ago = time.monotonic() - IDLE_SECONDS
+        minutes = self._settings.compress_after_minutes
+        long_ago = time.monotonic() - min(IDLE_SECONDS, IDLE_SECONDS if minutes is None else minutes * 60)
         while len(self._idle) > MAX_IDLE_RUNS or next(iter(self._idle.values()), long_ago) < long_ago:
-            self._slots.pop(self._idle.popitem(last=False)[0]).opening.result().writer.close()
+            self._let_go(next(iter(self._idle)))
+
+    def _let_go(self, name: str) -> None:
+        del self._idle[name]
+        self._slots.pop(name).opening.result().writer.close()
 
     async def close(self) -> None:
         slots, self._slots = self._slots, {}
+        self._idle.clear()
         for run in await asyncio.gather(*(slot.opening for slot in slots.values()), return_exceptions=True):
             if isinstance(run, LiveRun):
                 run.writer.close()

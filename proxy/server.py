@@ -7,19 +7,28 @@ import resource
 import signal
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING
 
 from seamtap.proxy.background import Indexer, Log
+from seamtap.proxy.housekeeping import keep_tidy
 from seamtap.proxy.listener import Listener, bind
+from seamtap.proxy.live import off_the_loop
 from seamtap.proxy.relay import Relay
 from seamtap.proxy.runs import NamedRuns, Runs
 from seamtap.proxy.settings import Settings
 from seamtap.proxy.snapshots import ServerLog
 from seamtap.recordings import names
+from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.logfile import require_writable_set
 from seamtap.recordings.terminal import counted
 
+if TYPE_CHECKING:
+    from seamtap.proxy.admin import Admin
+
 _SNAPSHOT_SECONDS = 60
+_RELIST_SECONDS = 15
+Reread = Callable[[], tuple[Settings, dict[str, str]]]  # the settings and the labels
 
 
 class Proxy:
@@ -28,16 +37,16 @@ class Proxy:
     def __init__(self, settings: Settings, runs: Runs, listening: socket.socket, *, log_calls: bool) -> None:
         self.log = Log(log_calls)
         self.indexer = Indexer(settings.out, self.log.warn_once)
-        self._relay = Relay(settings, runs, self.log, self.indexer)
-        self.listener = Listener(self._relay.handle, listening)
+        self.relay = Relay(settings, runs, self.log, self.indexer)
+        self.listener = Listener(self.relay.handle, listening)
 
     async def drain(self) -> None:
-        self._relay.is_stopping = True
+        self.relay.is_stopping = True
         await self.listener.drain()
 
     async def close(self) -> None:
         """Calls still in flight are cut off, and recorded as lost with the tokens they had reported."""
-        self._relay.is_aborting = True
+        self.relay.is_aborting = True
         await self.listener.close()
         self.indexer.close()
         self.log.close(1)
@@ -60,13 +69,94 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-async def _keep_house(server: ServerLog, listener: Listener, runs: NamedRuns) -> None:
-    while True:
-        await asyncio.sleep(_SNAPSHOT_SECONDS)
-        runs.close_idle()
-        # So that a proxy which is killed, or still running, can be reconciled up to its last quiet moment.
-        if not listener.in_flight:
-            await server.snapshot("between")
+class _Service:
+    """What a proxy that stays up does beside relaying."""
+
+    def __init__(self, proxy: Proxy, runs: NamedRuns, reread: Reread | None) -> None:
+        self._proxy, self._relay, self._runs, self._reread = proxy, proxy.relay, runs, reread
+        settings, log_id = proxy.relay.settings, uuid.uuid4().hex
+        self._server_log = ServerLog(settings, settings.out / names.SERVERS / f"{log_id}.jsonl", log_id)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._admin: Admin | None = None
+        self._reloading = asyncio.Lock()
+
+    async def open_admin_port(self, listening: socket.socket) -> Listener:
+        from seamtap.proxy.admin import Admin
+
+        self._relay.watcher = self._admin = Admin(self._relay, lambda: self._proxy.listener.in_flight)
+        await (listener := Listener(self._admin.handle, listening)).start()
+        return listener
+
+    async def start(self) -> None:
+        if self._reread:
+            asyncio.get_running_loop().add_signal_handler(
+                signal.SIGHUP, lambda: self._begin(uuid.uuid4().hex, self._reload())
+            )
+        async with self._reloading:
+            if self._relay.settings.users:
+                await self._recall()
+        listing = [self._relay.router.relist([])] if self._relay.router.has_several else []
+        await asyncio.gather(self._server_log.snapshot("start"), *listing)
+        self._begin("snapshots", self._take_snapshots())
+        self._begin("listings", self._follow_servers())
+        self._begin("housekeeping", keep_tidy(self._relay.settings, self._proxy.log.warn_once))
+
+    def _begin(self, name: str, work: Coroutine[None, None, None]) -> None:
+        if earlier := self._tasks.get(name):
+            earlier.cancel()
+        self._tasks = {key: task for key, task in self._tasks.items() if not task.done()}
+        self._tasks[name] = asyncio.create_task(work)
+
+    async def _recall(self) -> None:
+        await off_the_loop(self._runs.recall)
+        await off_the_loop(lambda: self._relay.people.recall(self._relay.settings.out))
+
+    async def _take_snapshots(self) -> None:
+        while True:
+            await asyncio.sleep(_SNAPSHOT_SECONDS)
+            # So that a proxy which is killed, or still running, can be reconciled up to its last quiet moment.
+            if not self._proxy.listener.in_flight:
+                await self._server_log.snapshot("between")
+
+    async def _follow_servers(self) -> None:
+        while True:
+            if self._relay.router.has_several or self._admin:
+                await self._relay.router.relist([])
+            await asyncio.sleep(_RELIST_SECONDS)
+
+    async def _reload(self) -> None:
+        assert self._reread
+        async with self._reloading:
+            before, problem = self._relay.settings, None
+            try:
+                settings, labels = self._reread()
+                if before.users and not settings.users:
+                    raise SeamtapError("it has no users, which would let everybody in; restart to do that")
+                if settings.users and not before.users:
+                    await self._recall()
+            except (SeamtapError, OSError) as error:
+                problem = "; ".join(str(error).splitlines())
+                self._proxy.log.warn(f"the settings stay as they were, because the file was not taken: {problem}")
+            if self._admin:
+                self._admin.config_error = problem
+            if problem:
+                return
+            self._relay.configure(settings)
+            self._runs.configure(settings, labels)
+            self._server_log.settings = settings
+            self._begin("housekeeping", keep_tidy(settings, self._proxy.log.warn_once))
+            self._begin("listings", self._follow_servers())
+            have = f"{counted(len(settings.users), 'user')} and {counted(len(settings.servers), 'upstream')}"
+            self._proxy.log.note(f"reloaded the file, which has {have}")
+            if settings.servers != before.servers:
+                await self._server_log.snapshot("between")
+
+    async def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await self._proxy.close()
+        await self._runs.close()
+        await self._server_log.snapshot("end")
 
 
 async def serve(
@@ -78,34 +168,37 @@ async def serve(
     log_calls: bool = True,
     drain_seconds: float = 600,
     ready: Callable[[str], None] = lambda url: None,
+    admin: tuple[str, int] | None = None,
+    reread: Reread | None = None,
 ) -> None:
-    """Record until a signal comes, then let calls in flight finish. A second signal cuts them off."""
+    """Record until a signal comes, then let calls in flight finish. A second signal cuts them off.
+
+    `admin` is the admin port's host and number. With `reread`, SIGHUP calls that for new settings.
+    """
     _allow_many_connections()
-    with bind(host, port) as listening:
+    async with contextlib.AsyncExitStack() as stack:
+        listening = stack.enter_context(bind(host, port))
+        admin_socket = stack.enter_context(bind(*admin, "--admin-port")) if admin else None
         require_writable_set(settings.out)
         runs = NamedRuns(settings, labels or {})
         proxy = Proxy(settings, runs, listening, log_calls=log_calls)
         runs.warn, signals = proxy.log.warn, stop_signals()
-        log_id = uuid.uuid4().hex
-        server = ServerLog(settings, settings.out / names.SERVERS / f"{log_id}.jsonl", log_id)
-        await server.snapshot("start")
+        service = _Service(proxy, runs, reread)
+        if admin_socket:
+            stack.push_async_callback((admin_listener := await service.open_admin_port(admin_socket)).close)
+            proxy.log.note(f"/health and /metrics are at {admin_listener.url}")
+        await service.start()
         await proxy.listener.start()
-        watching = asyncio.create_task(_keep_house(server, proxy.listener, runs))
-        try:
-            proxy.indexer.touch_all()
-            gc.freeze()  # what was imported never becomes garbage, so no collection needs to visit it
-            ready(proxy.listener.url)
-            await signals.get()
-            if proxy.listener.in_flight:
-                proxy.log.warn(
-                    f"stopping after {counted(proxy.listener.in_flight, 'call')} in flight; signal again to stop now"
-                )
-            waits = [asyncio.create_task(proxy.drain()), asyncio.create_task(signals.get())]
-            await asyncio.wait(waits, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
-            for wait in waits:
-                wait.cancel()
-        finally:
-            watching.cancel()
-            await proxy.close()
-            await runs.close()
-            await server.snapshot("end")
+        stack.push_async_callback(service.stop)
+        proxy.indexer.touch_all()
+        gc.freeze()  # what was imported never becomes garbage, so no collection needs to visit it
+        ready(proxy.listener.url)
+        await signals.get()
+        if proxy.listener.in_flight:
+            proxy.log.warn(
+                f"stopping after {counted(proxy.listener.in_flight, 'call')} in flight; signal again to stop now"
+            )
+        waits = [asyncio.create_task(proxy.drain()), asyncio.create_task(signals.get())]
+        await asyncio.wait(waits, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()

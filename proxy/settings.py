@@ -1,5 +1,6 @@
 """How a proxy is set up."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,33 @@ from seamtap.recordings.errors import WrongUsage
 
 DEFAULT_MAX_BODY_MB = 128
 DEFAULT_MAX_IN_FLIGHT_MB = 1024
+
+
+def _require_key(key: str | None) -> None:
+    if key is not None and not (key.strip() == key != "" and key.isascii() and key.isprintable()):
+        raise WrongUsage("a key must be printable ASCII, not empty, with no space or line break around it")
+
+
+@dataclass(frozen=True)
+class ModelServer:
+    url: str = field(repr=False)
+    key: str | None = field(default=None, repr=False)
+    ca: Path | None = None
+    models: tuple[str, ...] | None = None  # None for those that it lists
+
+    def __post_init__(self) -> None:
+        Address.parse(self.url)
+        _require_key(self.key)
+        if self.ca:
+            tls_context(self.ca)
+
+
+@dataclass(frozen=True)
+class User:
+    name: str
+    key_sha256: str = field(repr=False)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    daily_tokens: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,19 +57,30 @@ class Settings:
     upstream_ca: Path | None = None
     snapshots: bool = True  # ask the server for its identity and counters
     exclusive_server: bool = False  # nobody else uses it, so tokens that were not recorded are a finding
+    upstreams: tuple[ModelServer, ...] = ()  # if there are any, they take the place of `upstream`
+    users: tuple[User, ...] = ()
+    timezone: str | None = None  # of the days that `daily_tokens` counts
+    keep_text_days: float | None = None
+    compress_after_minutes: float | None = None
 
     def __post_init__(self) -> None:
-        Address.parse(self.upstream)
-        if self.upstream_ca:
-            tls_context(self.upstream_ca)
-        for key in (self.client_key, self.upstream_key):
-            if key is not None and not (key.strip() == key != "" and key.isascii() and key.isprintable()):
-                raise WrongUsage("a key must be printable ASCII, not empty, with no space or line break around it")
+        _require_key(self.client_key)
+        if len({Address.parse(server.url).url for server in self.servers}) < len(self.servers):
+            raise WrongUsage("the same upstream is given twice")
+        if self.users and self.client_key:
+            raise WrongUsage("a client key would let callers in who are no user; give it, or users, but not both")
+
+    @property
+    def servers(self) -> tuple[ModelServer, ...]:
+        return self.upstreams or (ModelServer(self.upstream, self.upstream_key, self.upstream_ca),)
 
     def recorded(self) -> dict[str, Any]:
         """What a run stores of these settings. Keys are never among them."""
+        urls = [Address.parse(server.url).url for server in self.servers]
         return {
-            "upstream": Address.parse(self.upstream).url,
+            "upstream": urls[0],
+            **({"upstreams": urls} if urls[1:] else {}),
+            **({"timezone": self.timezone} if self.timezone else {}),
             "inject_usage": self.inject_usage,
             "budget": {name: limit for name, limit in asdict(self.budget).items() if limit is not None},
             **self.seams.recorded(),

@@ -25,18 +25,20 @@ _KEPT_METRICS = re.compile(
 
 
 class ServerLog:
-    """One file of snapshots. It is created only once the server has had something to say."""
+    """One file of snapshots, of all the servers. It is created only once one has had something to say."""
 
     def __init__(self, settings: Settings, path: Path, log_id: str) -> None:
-        self.latest: Server | None = None
-        self.is_worth_asking = settings.snapshots
-        self._settings, self._path, self._id = settings, path, log_id
+        self.settings, self._path, self._id = settings, path, log_id
+        self._latest: dict[str, Server] = {}
+        self._without_counters: set[str] = set()
 
     async def snapshot(self, moment: Moment) -> None:
-        if not self.is_worth_asking:
-            return
-        settings, asked = self._settings, now()
-        upstream = Upstream(settings.upstream, settings.upstream_key, settings.upstream_ca)
+        upstreams = [Upstream(each.url, each.key, each.ca) for each in self.settings.servers if self.settings.snapshots]
+        asked = (each for each in upstreams if each.address.url not in self._without_counters)
+        await asyncio.gather(*(self._snapshot(upstream, moment) for upstream in asked))
+
+    async def _snapshot(self, upstream: Upstream, moment: Moment) -> None:
+        url, asked = upstream.address.url, now()
 
         async def get(target: str) -> bytes | None:
             try:
@@ -55,12 +57,13 @@ class ServerLog:
         metrics *= len(metrics) <= _MAX_SAMPLES  # a sum of some of them would be a false count
         is_vllm = any(line.startswith("vllm:") for line in metrics)
         version = as_text(as_object(parse(await get("/version") or b"")).get("version")) if is_vllm else ""
-        self.is_worth_asking = bool(metrics) or exposition is None or bool(self.latest and self.latest.metrics)
-        if (models or metrics) and (moment != "between" or not self.latest or metrics != self.latest.metrics):
-            url = settings.recorded()["upstream"]
-            self.latest = Server(asked, answered, moment, url, storable(models), storable(version) or None, metrics)
-            self.latest.exclusive = settings.exclusive_server
+        latest = self._latest.get(url)
+        if not (metrics or exposition is None or (latest and latest.metrics)):
+            self._without_counters.add(url)
+        if (models or metrics) and (moment != "between" or not latest or metrics != latest.metrics):
+            record = Server(asked, answered, moment, url, storable(models), storable(version) or None, metrics)
+            record.exclusive, self._latest[url] = self.settings.exclusive_server, record
             with contextlib.suppress(OSError):  # a full disk refuses calls, and says so there
                 make_private_folder(self._path.parent)
-                with LogFile(self._path, "server", self._id, "observed") as log:
-                    log.append(self.latest)
+                with LogFile(self._path, "server", self._id, "observed", take_turns=True) as log:
+                    log.append(record)

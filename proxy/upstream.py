@@ -33,6 +33,10 @@ class UpstreamFailed(SeamtapError):
     pass
 
 
+class Unreachable(UpstreamFailed):
+    """Nothing was sent, so another server may be asked."""
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({error.verify_message}); name its CA with --upstream-ca"
@@ -187,7 +191,7 @@ class Upstream:
                     lambda: Reply(method), address.host, address.port, ssl=self._tls
                 )
         except OSError as error:
-            raise UpstreamFailed(f"cannot reach the upstream {address.url}: {describe(error)}") from None
+            raise Unreachable(f"cannot reach the upstream {address.url}: {describe(error)}") from None
         try:
             if not transport.is_closing():
                 transport.writelines(("\r\n".join(lines).encode(errors="surrogateescape"), body))

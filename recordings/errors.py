@@ -23,3 +23,7 @@ class RunLocked(SeamtapError):
 
 class TooLarge(SeamtapError):
     """Input is past a stated limit."""
+
+
+class DerivedRun(SeamtapError):
+    """A run that was made from another cannot be continued."""

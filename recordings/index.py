@@ -15,6 +15,7 @@ from seamtap.recordings.chain import SEAL, SEAL_SIZE, ChainReader, Position
 from seamtap.recordings.columns import columns_of, picked
 from seamtap.recordings.compressed import SUFFIX, open_either
 from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.holding import is_held
 from seamtap.recordings.logfile import read_records
 from seamtap.recordings.reader import read_run, run_folders
 from seamtap.recordings.records import Request, Response
@@ -44,6 +45,7 @@ class _Progress(msgspec.Struct):
     position: Position = msgspec.field(default_factory=Position)
     tally: Tally = msgspec.field(default_factory=Tally)
     last_call: int = 0
+    has_calls_in_flight: bool = False
 
 
 def load_sqlite_utils() -> Any:
@@ -68,6 +70,17 @@ def refresh(root: Path, runs: Iterable[str] | None = None, *, rebuild: bool = Fa
         return _refresh(root, None)
     except (sqlite3.Error, OSError) as error:
         raise SeamtapError(f"{path} was not updated: {error}") from None
+
+
+def scrub(root: Path) -> None:
+    """Bring it up to date, and leave no trace of the rows that went."""
+    if (root / names.INDEX).exists():
+        refresh(root)
+        try:
+            with closing(sqlite3.connect(root / names.INDEX, timeout=30)) as connection:
+                connection.execute("VACUUM")
+        except sqlite3.Error:
+            refresh(root, rebuild=True)
 
 
 def _refresh(root: Path, runs: Iterable[str] | None) -> list[str]:
@@ -142,8 +155,9 @@ class _Index:
             stored = (each for each in entries if each.name.endswith((".jsonl", SUFFIX)))
             files = {each.name: ((stat := each.stat()).st_size, stat.st_mtime_ns) for each in stored}
         progress = self._progress(name)
-        if files == progress.files:
+        if files == progress.files and (not progress.has_calls_in_flight or is_held(folder)):
             return
+        is_live, had_calls_in_flight = is_held(folder), progress.has_calls_in_flight
         if not _only_grew(wire, progress, files):
             self.forget(name)
             progress = _Progress()
@@ -151,7 +165,7 @@ class _Index:
         for record in read_records(wire, ChainReader(str(wire), progress.position)):
             progress.tally.add(record)
             if isinstance(record, Request):
-                rows[record.call] = {**request_columns(name, record), **_UNANSWERED}
+                rows[record.call] = {**request_columns(name, record), **response_columns(None, is_live)}
                 progress.last_call = record.call
             elif isinstance(record, Response) and record.call in rows:
                 rows[record.call] |= response_columns(record)
@@ -161,6 +175,11 @@ class _Index:
                 )
         progress.files = files
         self._db["calls"].insert_all(rows.values(), replace=True)
+        live_from = progress.tally.live_from if is_live else progress.last_call + 1
+        progress.has_calls_in_flight = any(call >= live_from for call in progress.tally.unanswered)
+        if had_calls_in_flight or live_from > 1:
+            lost = "UPDATE calls SET outcome = 'lost' WHERE run = ? AND call < ? AND outcome = 'in_flight'"
+            self._db.execute(lost, [name, live_from])
         self._db["runs"].insert(picked(run_columns(read_run(folder, calls=False), progress.tally), _RUNS), replace=True)
         self._db["progress"].insert({"run": name, "state": msgspec.json.encode(progress).decode()}, replace=True)
 

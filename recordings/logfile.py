@@ -99,7 +99,7 @@ def release(descriptor: int) -> None:
         os.close(descriptor)
 
 
-def _open_locked(path: Path, waits: bool) -> int:
+def open_locked(path: Path, waits: bool) -> int:
     until = time.monotonic() + _LOCK_SECONDS
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
@@ -136,7 +136,7 @@ class LogFile:
     ) -> None:
         self.path, self._name = path, str(path)
         self.run_id = run_id
-        self._descriptor = _open_locked(path, take_turns)
+        self._descriptor = open_locked(path, take_turns)
         try:
             status = os.fstat(self._descriptor)
             self._identity, self._size = (status.st_ino, status.st_dev), status.st_size

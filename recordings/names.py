@@ -16,6 +16,8 @@ LEDGER = "ledger.jsonl"
 CLAIMS = "claims.json"
 SIGNATURE = "claims.json.sig"
 INDEX = "index.db"
+WANTED = ".wanted"  # a folder, with a file for each run that a proxy is asked to let go
+DRAFTS = ".drafts"  # a folder, for runs on their way in or out
 
 _SAFE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")
 

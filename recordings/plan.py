@@ -57,10 +57,12 @@ class Prices(Part, forbid_unknown_fields=True):
     prompt: Amount
     completion: Amount
     cached: Amount | None = None
+    cache_write: Amount | None = None
 
     @property
-    def rates(self) -> tuple[float, float, float]:
-        return self.prompt, self.completion, self.prompt if self.cached is None else self.cached
+    def rates(self) -> tuple[float, ...]:
+        three = self.prompt, self.completion, self.prompt if self.cached is None else self.cached
+        return three if self.cache_write is None else (*three, self.cache_write)
 
 
 class Model(Part):

@@ -14,14 +14,17 @@ from seamtap.recordings.chain import ChainReader, Position
 from seamtap.recordings.codings import decode_body
 from seamtap.recordings.compressed import exists, open_either, plain_name
 from seamtap.recordings.errors import DamagedRecording, SeamtapError, WrongUsage
-from seamtap.recordings.jsonvalues import Json, as_object, parse
+from seamtap.recordings.holding import is_held
+from seamtap.recordings.jsonvalues import Json, as_object, as_text, parse
 from seamtap.recordings.logfile import lines_of
 from seamtap.recordings.pool import rebuild
 from seamtap.recordings.records import (
     MAX_BODY_BYTES,
     Blob,
     Body,
+    CallState,
     Choice,
+    Derived,
     End,
     Event,
     Evidence,
@@ -29,7 +32,7 @@ from seamtap.recordings.records import (
     Header,
     Late,
     Loss,
-    Outcome,
+    Mark,
     Patch,
     Record,
     Request,
@@ -46,7 +49,7 @@ _OF_A_CALL = (Request, Response, Late)
 
 @dataclass
 class Call:
-    """One exchange. `response` is None if the proxy died, or is still running, with the call in flight."""
+    """One exchange. `response` is None if it is in flight, or if the proxy died while it was."""
 
     request: Request
     pool: list[Blob] = field(repr=False)
@@ -54,14 +57,15 @@ class Call:
     response: Response | None = None
     response_line: int | None = None
     late: list[Blob] = field(default_factory=list)
+    is_in_flight: bool = False
 
     @property
     def number(self) -> int:
         return self.request.call
 
     @property
-    def outcome(self) -> Outcome:
-        return self.response.outcome if self.response else "lost"
+    def outcome(self) -> CallState:
+        return self.response.outcome if self.response else "in_flight" if self.is_in_flight else "lost"
 
     @property
     def is_model_call(self) -> bool:
@@ -118,6 +122,9 @@ class Run:
     seals: dict[str, str] = field(default_factory=dict, repr=False)  # each file's last chain value: a digest of it
     positions: dict[str, Position] = field(default_factory=dict, repr=False)  # how far each file was read
     grade_places: list[tuple[str, int]] = field(default_factory=list, repr=False)  # each grade's file and line
+    marks: list[Mark] = field(default_factory=list)
+    derived: Derived | None = None
+    is_live: bool = False  # a writer held it when it was read
 
     @property
     def id(self) -> str | None:
@@ -131,7 +138,24 @@ class Run:
 
     @property
     def labels(self) -> dict[str, str]:
-        return {key: value for start in self.starts for key, value in start.labels.items()}
+        said: list[Start | Mark] = [*self.starts, *self.marks]
+        return {key: value for each in said for key, value in each.labels.items()}
+
+    @property
+    def is_blocked(self) -> bool:
+        return next((mark.blocked for mark in reversed(self.marks) if mark.blocked is not None), False)
+
+    @property
+    def has_text(self) -> bool:
+        return not (self.derived and self.derived.how == "counts_only")
+
+    def upstream_of(self, call: Call) -> str | None:
+        """The server that a call was sent to."""
+        if named := (call.response and call.response.upstream) or call.request.upstream:
+            return named
+        sent = call.request.time
+        config = next((each.config for each in reversed(self.starts) if sent and each.time <= sent), self.config)
+        return None if call.outcome == "refused" or "upstreams" in config else as_text(config.get("upstream")) or None
 
     @property
     def config(self) -> dict[str, Any]:
@@ -182,7 +206,12 @@ def read_run(folder: str | os.PathLike[str], *, calls: bool = True) -> Run:
         raise SeamtapError(f"{folder} is not a run: it has no {names.WIRE}")
     if calls and files[0].name != names.WIRE:
         raise DamagedRecording(f"{folder / names.WIRE} is missing")
-    return load_run(folder, [path.name for path in files if calls or path.name != names.WIRE])
+    was_held = calls and is_held(folder)
+    run = load_run(folder, [path.name for path in files if calls or path.name != names.WIRE])
+    run.is_live = calls and run.end is None and (was_held or is_held(folder))
+    for call in run.calls[run.tally.live_from - 1 :] if run.is_live else ():
+        call.is_in_flight = call.response is None
+    return run
 
 
 def folder_name(folder: Path) -> str:
@@ -236,6 +265,8 @@ def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainRe
             raise DamagedRecording(f"{reader.name}, line {line}: {what}")
         pool += record.pool
         run.calls.append(Call(record, pool, line))
+    elif isinstance(record, Derived):
+        run.derived = record
     elif isinstance(record, Loss):
         what = "the file was deleted, replaced or cut short while it was being recorded"
         run.warnings.append(f"{reader.name}, line {line}: it lacks {record.calls:,} earlier calls, because {what}")
@@ -254,6 +285,8 @@ def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainRe
 def _add_statement(run: Run, record: Record, file: str, line: int) -> None:
     if isinstance(record, Start):
         run.starts.append(record)
+    elif isinstance(record, Mark):
+        run.marks.append(record)
     elif isinstance(record, End):
         run.end = record
     elif isinstance(record, Event):

@@ -11,6 +11,7 @@ CLOSING_MESSAGES = "closing_messages"  # the event that keeps what followed an i
 
 Api = Literal["chat", "completions", "responses", "messages", "embeddings", "generate", "other"]
 Outcome = Literal["complete", "client_aborted", "upstream_error", "refused", "lost"]
+CallState = Literal[Outcome, "in_flight"]  # which is never stored, since it depends on a writer being there
 UsageState = Literal["final", "partial", "unknown"]
 Ending = Literal["finished", "client_left", "server_dropped", "no_response", "too_large", "refused", "proxy_stopped"]
 Evidence = Literal["observed", "claimed", "graded", "imported"]
@@ -18,6 +19,7 @@ Failure = Literal[
     "exchange_breakdown", "loop_or_budget", "mislocalization", "insufficient_validation", "wrong_fix", "undetermined"
 ]
 FileKind = Literal["wire", "run", "grade", "server", "ledger"]
+Derivation = Literal["redacted", "counts_only"]
 Moment = Literal["start", "between", "end"]
 Count = Annotated[int, Meta(ge=0, le=1 << 40)]
 Minutes = Annotated[float, Meta(ge=0, le=1e6)]
@@ -107,6 +109,8 @@ class Request(Line, tag="request"):
     forwarded: Body | None = None
     pool: list[Blob] = []
     stands_for: Count = 1  # an imported step may sum up several calls
+    upstream: str | None = None  # the server chosen for it, where there were several
+    after_restart: bool = False  # so no earlier call that lacks a response is still in flight
 
 
 class Response(Line, tag="response"):
@@ -132,6 +136,7 @@ class Response(Line, tag="response"):
     body: Blob = ""
     pending: str | None = None  # the id of a response that goes on in the background
     settles: Count | None = None  # the call whose background response this one fetched, with its counts
+    upstream: str | None = None  # the replica that took it, if the chosen one could not be reached
     meter: int = 1  # the version of the rules by which the plain fields were read from the body
 
 
@@ -149,6 +154,23 @@ class Loss(Line, tag="loss"):
     calls: Count
     prompt_tokens: Count
     completion_tokens: Count
+
+
+class Derived(Line, tag="derived"):
+    """This run was made from another, by taking text out."""
+
+    time: Time
+    how: Derivation
+    original: dict[str, str]  # the digest of each of that run's files
+    roles: dict[str, list[Count]] = {}  # the calls that played each part, which counts alone cannot show
+
+
+class Mark(Line, tag="mark"):
+    """What a person has said of the run since it started."""
+
+    time: Time
+    labels: dict[str, str] = {}
+    blocked: bool | None = None
 
 
 class Start(Line, tag="start"):
@@ -266,6 +288,8 @@ Record = (
     | Response
     | Late
     | Loss
+    | Derived
+    | Mark
     | Start
     | End
     | Event

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from seamtap.recordings.columns import AnyRow, Basis, Column, Unit
 from seamtap.recordings.reader import Run
-from seamtap.recordings.records import Api, Evidence, Outcome, Request, Response, Stated, UsageState
+from seamtap.recordings.records import Api, CallState, Evidence, Request, Response, Stated, UsageState
 from seamtap.recordings.tally import Tally, add_known
 
 Row = dict[str, Any]
@@ -50,9 +50,7 @@ class ServerCounts(TypedDict):
 
 class ResponseColumns(ServerCounts):
     status: Annotated[int | None, Column(Unit.NUMBER, Basis.TRAFFIC, "The HTTP status.")]
-    outcome: Annotated[
-        Outcome, Column(Unit.TEXT, Basis.TRAFFIC, "What came of it. A call in flight is listed as lost.")
-    ]
+    outcome: Annotated[CallState, Column(Unit.TEXT, Basis.TRAFFIC, "What came of it.")]
     usage: Annotated[UsageState, Column(Unit.TEXT, Basis.TRAFFIC, "Whether the token counts are complete.")]
     reasoning_tokens: Annotated[int | None, Column(Unit.TOKENS, Basis.TRAFFIC, "Generated tokens that were reasoning.")]
     latency_ms: Annotated[float | None, Column(Unit.MILLISECONDS, Basis.TRAFFIC, "The time to the reply's last byte.")]
@@ -116,10 +114,10 @@ def request_columns(run: str, request: Request) -> RequestColumns:
     }
 
 
-def response_columns(response: Response | None) -> ResponseColumns:
+def response_columns(response: Response | None, is_in_flight: bool = False) -> ResponseColumns:
     return {
         "status": response.status if response else None,
-        "outcome": response.outcome if response else "lost",
+        "outcome": response.outcome if response else "in_flight" if is_in_flight else "lost",
         "usage": response.usage if response else "unknown",
         "prompt_tokens": response.prompt_tokens if response else None,
         "completion_tokens": response.completion_tokens if response else None,

@@ -1,5 +1,7 @@
 """A run's running totals. Budgets, the index and the analyzer all count with this."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from seamtap.recordings.records import Loss, Record, Request, Response
@@ -10,10 +12,15 @@ def add_known(total: int | None, count: int | None) -> int | None:
     return total if count is None else (total or 0) + count
 
 
-def cost_in_millionths(prompt: int, completion: int, cached: int, rates: tuple[float, float, float]) -> float:
-    """`rates` are for a million prompt, completion and cached tokens. The prompt includes the cached ones."""
+def cost_in_millionths(
+    prompt: int, completion: int, cached: int, rates: Sequence[float | None], written: int = 0
+) -> float:
+    """`rates` are for a million prompt, completion, cached and, if given, cache-write tokens. The prompt has both."""
     cached = min(cached, prompt)
-    return (prompt - cached) * rates[0] + cached * rates[2] + completion * rates[1]
+    written = min(written, prompt - cached) if rates[3:] and rates[3] is not None else 0
+    counts = prompt - cached - written, completion, cached, written
+    each = [count * (rate or 0) for count, rate in zip(counts, rates, strict=False)]
+    return each[0] + each[2] + each[1] + sum(each[3:])
 
 
 class Tally(Struct):
@@ -26,8 +33,12 @@ class Tally(Struct):
     unanswered: set[int] = set()
     pending: dict[str, int] = {}  # the calls whose responses go on in the background, by those responses' ids
     gone: tuple[int, int, int] = (0, 0, 0)  # the calls, prompt and completion tokens that its file has lost
+    written: int = 0  # to the server's cache
+    live_from: int = 1  # the first call of its latest writer, if an earlier one left calls unanswered
 
     def add(self, record: Record) -> None:
+        if isinstance(record, Request) and record.after_restart:
+            self.live_from = record.call
         if isinstance(record, Request) and record.api != "other":
             self.calls += record.stands_for
             self.unmetered_calls += 1
@@ -60,6 +71,7 @@ class Tally(Struct):
         self.prompt = add_known(self.prompt, record.prompt_tokens)
         self.completion = add_known(self.completion, record.completion_tokens)
         self.cached = add_known(self.cached, record.cached_tokens)
+        self.written += record.cache_write_tokens or 0
 
     def totals(self) -> dict[str, int | None]:
         """Row keys. A run that made no call is known to have used no token."""

@@ -15,11 +15,12 @@ from msgspec.structs import replace
 
 from seamtap.recordings import names
 from seamtap.recordings.chain import ChainReader
-from seamtap.recordings.errors import DamagedRecording, NewerFormat, SeamtapError, TooLarge
+from seamtap.recordings.errors import DamagedRecording, DerivedRun, NewerFormat, SeamtapError, TooLarge
 from seamtap.recordings.logfile import LogFile, make_private_folder, read_records, sync_folder
 from seamtap.recordings.pool import Pool, StemCache
 from seamtap.recordings.reader import evidence_files, read_run
 from seamtap.recordings.records import (
+    Derived,
     End,
     Event,
     Evidence,
@@ -27,6 +28,7 @@ from seamtap.recordings.records import (
     Header,
     Late,
     Loss,
+    Mark,
     Patch,
     Record,
     Request,
@@ -55,6 +57,8 @@ class _Recorded:
             self.unanswered.pop(record.call, None)
 
     def restore(self, record: Record) -> None:
+        if isinstance(record, Derived):
+            raise DerivedRun("a run whose text was taken out cannot be continued")
         self.add(record)
         if isinstance(record, Request):
             self.pool.restore(record.pool)
@@ -92,12 +96,21 @@ def add_grade(folder: str | os.PathLike[str], grade: Grade, evidence: Evidence =
     _write_grade(Path(folder), run.id or "", replace(grade, wire=run.seals[names.WIRE]), evidence, False)
 
 
+def add_mark(folder: str | os.PathLike[str], mark: Mark) -> None:
+    """The run may be compressed, or held by a proxy, which heeds a block from its next call on."""
+    run = read_run(folder, calls=False)
+    evidence: Evidence = "imported" if run.evidence == "imported" else "claimed"
+    with LogFile(Path(folder, names.RUN), "run", run.id or "", evidence, take_turns=True) as log:
+        log.append(mark)
+
+
 def starting_afresh(folder: Path, opening: Callable[[], None]) -> str | None:
     """Open a run. One that cannot be continued is renamed, so that its name can be used again. Returns a warning."""
     try:
         opening()
-    except (DamagedRecording, NewerFormat, TooLarge) as error:
-        places = (folder.with_name(f"{folder.name[:110]}.unreadable-{number}") for number in itertools.count(1))
+    except (DamagedRecording, DerivedRun, NewerFormat, TooLarge) as error:
+        why = "earlier" if isinstance(error, DerivedRun) else "unreadable"
+        places = (folder.with_name(f"{folder.name[:110]}.{why}-{number}") for number in itertools.count(1))
         aside = folder.rename(next(place for place in places if not os.path.lexists(place)))
         opening()
         return f"{error}. That run was renamed to {aside.name}, and {folder.name} starts afresh."
@@ -125,6 +138,7 @@ class RunWriter:
         self._start: Start | None = None
         self._has_own_id, self._is_closed = run_id is not None, False
         self._open(run_id)
+        self._follows_a_crash = bool(self._state.unanswered)
 
     def _open(self, run_id: str | None) -> None:
         make_private_folder(self.folder.parent)
@@ -181,7 +195,7 @@ class RunWriter:
             if not starts or (starts[-1].labels, starts[-1].config) != (labels, config):
                 _store(log, [self._start], self._fsync)
 
-    def note(self, *records: End | Event | Stated | Patch) -> None:
+    def note(self, *records: Start | End | Event | Stated | Patch | Mark) -> None:
         """From any thread."""
         with self.lock:
             self.mend()
@@ -203,16 +217,17 @@ class RunWriter:
 
     def request(self, record: Request) -> None:
         """Write a request whose bodies came from `self.pool`, with the slices they added."""
-        record.pool = self.pool.unwritten
+        record.pool, record.after_restart = self.pool.unwritten, record.after_restart or self._follows_a_crash
         try:
             self._wire.append(record)
         except BaseException:
             self.pool.roll_back()
             raise
         self.pool.commit()
+        self._follows_a_crash = False
         self._state.add(record)
 
-    def response(self, record: Response | Late) -> None:
+    def response(self, record: Response | Late | Loss | Derived) -> None:
         self._append(record)
 
     def _append(self, record: Record) -> None:

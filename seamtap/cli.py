@@ -22,12 +22,13 @@ from seamtap.recordings.terminal import printable
 SECTIONS = {
     "Try it": ["demo", "doctor"],
     "Record an agent": ["record", "proxy", "replay", "agent"],
+    "Serve a team": ["key", "usage", "top", "mark"],
     "See what it did": ["report", "view", "runs", "show", "calls", "steps", "stalls", "failures"],
     "Measure and compare": ["analyze", "compare", "pairings", "budgets", "ablate", "agreement"],
     "Choose an agent and a model": ["init", "validate", "run", "review", "scorecard", "residual"],
     "Publish and audit": ["publish", "check"],
     "Bring data in and out": ["import", "export"],
-    "Keep house": ["compress", "index"],
+    "Keep house": ["search", "forget", "compress", "index"],
 }
 _COMPLETION = """\b
 For tab completion, add this to ~/.bashrc, or with zsh_source to ~/.zshrc:

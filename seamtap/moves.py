@@ -38,6 +38,7 @@ MOVES = {
     "analyze.tables": "analyze.text.tables",
     "analyze.transcript": "analyze.text.transcript",
     "analyze.trialfacts": "analyze.facts.trials",
+    "harness.study.tomlfile": "recordings.tomlfile",
     "harness.study.warden": "harness.study.supervisor",
     "analyze.audit.claims:Runs": "analyze.audit.metrics:Summaries",
     "analyze.audit.claims:Evidence": "analyze.audit.metrics:CountedRuns",

@@ -9,10 +9,12 @@ from seamtap.analyze.calls import CallRow, StepRow
 from seamtap.analyze.compare import CompareRow
 from seamtap.analyze.overview import OverviewRow
 from seamtap.analyze.pairings import SECTION_ROWS
+from seamtap.analyze.privacy.searching import MatchRow
 from seamtap.analyze.residual import ResidualRow
 from seamtap.analyze.scorecard import DimensionRow, GateRow
 from seamtap.analyze.setbacks import FailureRow, StallRow, StallTotalsRow
 from seamtap.analyze.summary import RunRow
+from seamtap.analyze.usage import TopRow, UsageRow
 from seamtap.harness.study.validation import ValidationRow
 from seamtap.recordings.columns import Basis, Column, columns_of
 
@@ -28,6 +30,9 @@ TABLES: dict[str, type] = {
     **{f"pairings --section {name}": row for name, row in SECTION_ROWS.items()},
     "budgets": BudgetRow,
     "budgets --curve": CurveRow,
+    "usage": UsageRow,
+    "top": TopRow,
+    "search": MatchRow,
     "residual": ResidualRow,
     "scorecard: gates": GateRow,
     "scorecard: dimensions": DimensionRow,

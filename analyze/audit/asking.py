@@ -1,11 +1,12 @@
 """Figures that are asked for in words, by `--claim` or by a marker in a document."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.analyze.audit.metrics import (
+    CANNOT_SHOW,
     METRICS,
     OPTIONS,
     CountedRuns,
@@ -23,7 +24,7 @@ from seamtap.analyze.selection import conditions_of, label_names, meeting_all
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.text import printed
 from seamtap.analyze.text.tables import shown
-from seamtap.recordings.columns import NO_COLUMNS, UNDECLARED, AnyRow, Columns
+from seamtap.recordings.columns import NO_COLUMNS, UNDECLARED, AnyRow, Basis, Columns
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.rows import Row
 
@@ -103,6 +104,28 @@ class Judgement(NamedTuple):
 
 
 def judge(
+    metric: str,
+    words: Mapping[str, str],
+    evidence: CountedRuns,
+    test: Callable[[Answer], list[Finding]],
+    keys: Sequence[str] = (),
+) -> Judgement:
+    """Of the figures `keys`. One that rests on text which a derived run no longer has is unchecked."""
+    judged = _by_either_version(metric, words, evidence, test)
+    answer = judged.answer
+    bases = Basis.RULES if answer.is_by_rule else Basis(0)
+    for key in keys:
+        bases |= answer.metric.columns.get(key.partition(".")[0], UNDECLARED).rests_on
+    hidden = {"redacted": Basis.RULES, "counts_only": Basis.RULES | Basis.TRAFFIC}
+    runs = evidence.runs if answer.is_by_rule else answer.runs
+    for how in sorted({how for run in runs if (how := run.row["derived"]) and bases & hidden[how]}):
+        said = f"{', '.join(keys)} rests on a derived run, in which {CANNOT_SHOW[how]}"
+        # Where the counts that are left contradict it, it is false all the same.
+        return judged._replace(findings=(Basis.RULES not in bases and judged.findings) or [finding("unchecked", said)])
+    return judged
+
+
+def _by_either_version(
     metric: str, words: Mapping[str, str], evidence: CountedRuns, test: Callable[[Answer], list[Finding]]
 ) -> Judgement:
     """By the version of the metric that the set was published with, or else by today's. A note says if they differ."""
@@ -224,6 +247,6 @@ def check_claim(name: str, text: str, where: Mapping[str, str], evidence: Counte
         found = disagreement(text, row, key, title, columns=answer.metric.columns)
         return allowing_for_rules(found, key, answer, evidence)
 
-    judged = judge(metric, where, evidence, test)
+    judged = judge(metric, where, evidence, test, [key])
     judged.notes.extend(note for row in judged.answer.rows for note in confounding(row.get("also_differs_in", ())))
     return as_tested(title, text, [key], judged), next(iter(judged.findings), None)

@@ -1,6 +1,7 @@
 """claims.json: the figures of a recording set, and the digest of every file they rest on."""
 
 from dataclasses import fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -87,6 +88,25 @@ def excluded_runs(root: Path) -> set[str]:
         }
     except (OSError, ValueError, RecursionError):
         return set()
+
+
+class _Listing(msgspec.Struct):
+    files: dict[str, msgspec.Raw]
+
+
+@lru_cache(maxsize=1)
+def _listed_runs(path: Path, stamp: object) -> frozenset[str]:
+    return frozenset(name.partition("/")[0] for name in msgspec.json.decode(path.read_bytes(), type=_Listing).files)
+
+
+def published_runs(root: Path) -> frozenset[str] | None:
+    """None if there are claims that cannot be read."""
+    try:
+        return _listed_runs(path := root / names.CLAIMS, (path.stat().st_ctime_ns, path.stat().st_size))
+    except FileNotFoundError:
+        return frozenset()
+    except (OSError, ValueError, RecursionError):
+        return None
 
 
 def unpublished(root: Path) -> SeamtapError:

@@ -20,6 +20,10 @@ def inconsistencies(run: Run) -> Iterator[Finding]:
     for grade, (name, line) in zip(run.grades, run.grade_places, strict=True):
         for problem in _problems(run, grade) if name not in strangers else ():
             yield finding("evidence_changed", problem, run.folder / name, line)
+    if run.derived and terms_of(run):
+        yield finding("evidence_changed", "says that it was derived, yet is a study's trial", run.folder / names.WIRE)
+    if not run.has_text and any(call.request.body or (call.response and call.response.body) for call in run.calls):
+        yield finding("evidence_changed", "says that it has only counts, yet has bodies", run.folder / names.WIRE)
     if run.evidence == "observed" and run.stated:
         yield finding("evidence_changed", "states totals of its own, which only an import has", run.folder / names.RUN)
     if run.evidence != "observed" and terms_of(run):

@@ -67,7 +67,9 @@ def examine(request: RunToExamine) -> Examined:
             run = load_run(set_files.root, files, set_files.opener)
         # A compressed run is allowed what its plain form would be, but a bomb in two layers is not.
         stored = sum(map(set_files.sizes.__getitem__, files))
-        _rederive(result, run, min(sum(each.offset for each in run.positions.values()), _USUAL_COMPRESSION * stored))
+        if run.has_text:
+            plain = sum(each.offset for each in run.positions.values())
+            _rederive(result, run, min(plain, _USUAL_COMPRESSION * stored))
         result.findings += islice(inconsistencies(run), _MAX_FINDINGS)
         if not result.findings:
             _describe(result, run, request)

@@ -27,6 +27,10 @@ from seamtap.recordings.plan import Plan
 from seamtap.recordings.rows import Row
 
 Summaries = Sequence[Summary]
+CANNOT_SHOW = {
+    "redacted": "text was redacted, so the bytes that were sent, and the original's steps and stalls, cannot be shown",
+    "counts_only": "only counts are left, so they cannot be derived again from bodies, and no step or stall is known",
+}
 
 
 class CountedRuns(NamedTuple):

@@ -141,7 +141,7 @@ def _inline(written: str, marker: Marker, file: str, evidence: CountedRuns, own:
         found = _differs(written, row, key, marker.title, file, marker.line, answer.metric.columns)
         return asking.allowing_for_rules(found, key, answer, evidence)
 
-    judged = asking.judge(metric, marker.words, evidence, test)
+    judged = asking.judge(metric, marker.words, evidence, test, [key])
     result.findings += judged.findings
     result.checked.append(
         asking.as_tested(f"{file}, line {marker.line}: {marker.title}", written.strip(), [key], judged)
@@ -189,7 +189,7 @@ def _table(written: str, marker: Marker, file: str, evidence: CountedRuns, own: 
             *(each for key, one in found for each in asking.allowing_for_rules(one, key, answer, evidence)),
         ]
 
-    judged = asking.judge(marker.name, words, evidence, test)
+    judged = asking.judge(marker.name, words, evidence, test, keys)
     result.findings += judged.findings
     result.checked.append(
         asking.as_tested(f"{file}, line {marker.line}: a table of {marker.title}", None, keys, judged)

@@ -11,7 +11,7 @@ from seamtap.analyze.audit.claims import (
 from seamtap.analyze.audit.examining import Examined, RunToExamine, examine
 from seamtap.analyze.audit.files import SetFiles, evidence_names
 from seamtap.analyze.audit.findings import Finding, finding, from_damage
-from seamtap.analyze.audit.metrics import CountedRuns
+from seamtap.analyze.audit.metrics import CANNOT_SHOW, CountedRuns
 from seamtap.analyze.audit.result import Audit
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.doubts import changed_versions, doubtful_cards, doubtful_verdicts, other_models
@@ -24,6 +24,7 @@ from seamtap.recordings.ledger import Ledger, parse_ledger
 from seamtap.recordings.logfile import lines_of
 from seamtap.recordings.plan import PLAN_FORMAT, Plan, consistent
 from seamtap.recordings.reader import load_run
+from seamtap.recordings.terminal import counted
 
 PathLike = str | os.PathLike[str]
 
@@ -78,6 +79,9 @@ class SetReading:
         audit.warnings += [message for run in self._counted(reasons) for message in run.warnings]
         audit.warnings += [message for run in audit.runs for message in run.warnings]
         audit.notes += [*other_models(audit.runs), *doubtful_verdicts(audit.runs)]
+        for how, lacks in CANNOT_SHOW.items():
+            if count := sum(run.row["derived"] == how for run in audit.runs):
+                audit.unchecked.append(f"in {counted(count, 'derived run')}, {lacks}")
         if plan := audit.plan:
             audit.notes += [*(each.description for each in plan.amendments), *doubtful_cards(plan)]
             audit.notes += changed_versions(audit.runs)

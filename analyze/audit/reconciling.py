@@ -36,6 +36,7 @@ class TimedCall(NamedTuple):
     cached: int | None
     choices: int
     is_final: bool
+    upstream: str | None = None
 
 
 class Traffic(NamedTuple):
@@ -53,7 +54,7 @@ class Reading(NamedTuple):
 
 def traffic_of(run: Run) -> Traffic | None:
     upstreams = {as_text(start.config.get("upstream")) for start in run.starts} - {""}
-    spans = [span for call in run.calls if (span := _span(call))]
+    spans = [span._replace(upstream=run.upstream_of(call)) for call in run.calls if (span := _span(call))]
     return Traffic(upstreams, spans, run.snapshots) if upstreams and run.evidence == "observed" else None
 
 
@@ -111,16 +112,16 @@ def reconcile(traffic: Sequence[Traffic], proxy_logs: Sequence[list[Server]]) ->
     """A row for each server that gave its counters."""
     logs: dict[str, list[list[Server]]] = defaultdict(list)
     for log in [*(each.snapshots for each in traffic), *proxy_logs]:
-        if counted := [snapshot for snapshot in log if _reading(snapshot)]:
-            logs[counted[0].upstream].append(counted)
+        counted = [snapshot for snapshot in log if _reading(snapshot)]
+        for upstream in {snapshot.upstream for snapshot in counted}:
+            logs[upstream].append([snapshot for snapshot in counted if snapshot.upstream == upstream])
+    spans: dict[str, list[TimedCall]] = defaultdict(list)
+    for each in traffic:
+        for span in each.spans:
+            for upstream in [span.upstream] if span.upstream else each.upstreams:
+                spans[upstream].append(span)
     return [
-        _server(
-            upstream,
-            logs[upstream],
-            sorted(
-                (s for each in traffic if upstream in each.upstreams for s in each.spans), key=lambda span: span.start
-            ),
-        )
+        _server(upstream, logs[upstream], sorted(spans[upstream], key=lambda span: span.start))
         for upstream in sorted(logs)
     ]
 

@@ -24,16 +24,35 @@ _KINDS = {
 _PATTERNS = [(kind, word, re.compile(pattern)) for kind, (words, pattern) in _KINDS.items() for word in words]
 
 
+_REST_OF_WORD = re.compile(rb"[\w+/=-]*")
+# From its first line through its last, or as far as it looks like one.
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*-----(?:[\w+/=\s:,\\]|-(?!--))*+(?:-----END [A-Z ]*-----)?")
+
+
+def found_in(block: bytes) -> Iterator[tuple[int, str, bytes]]:
+    """The place and kind of each, and the whole of it."""
+    lowered = block.lower()
+    for kind, word, pattern in _PATTERNS:
+        place = -1
+        while (place := lowered.find(word, place + 1)) >= 0:
+            if found := pattern.match(block, place):
+                whole = _PRIVATE_KEY.match(block, place) or _REST_OF_WORD.match(block, found.end(1))
+                place = max(place, whole.end() - 1) if whole else place
+                yield found.start(), kind, block[found.start(1) : whole.end() if whole else found.end(1)]
+
+
+def describe(kind: str, secret: bytes) -> str:
+    """Without giving it away."""
+    return f"{kind} ({secret[:3].decode(errors='replace')}...)"
+
+
 def suspects(blocks: Iterable[bytes]) -> Iterator[tuple[int, str]]:
-    """In a text's blocks of whole lines: the line of each, and a description that does not give it away."""
+    """In a text's blocks of whole lines: the line of each, and a description."""
     seen: set[bytes] = set()
     line = 1
     for block in blocks:
-        lowered = block.lower()
-        for kind, word, pattern in _PATTERNS:
-            place = -1
-            while (place := lowered.find(word, place + 1)) >= 0:
-                if (found := pattern.match(block, place)) and found[1] not in seen:
-                    seen.add(found[1])
-                    yield line + block.count(b"\n", 0, place), f"{kind} ({found[1][:3].decode(errors='replace')}...)"
+        for place, kind, secret in found_in(block):
+            if secret not in seen:
+                seen.add(secret)
+                yield line + block.count(b"\n", 0, place), describe(kind, secret)
         line += block.count(b"\n")

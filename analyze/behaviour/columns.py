@@ -35,7 +35,7 @@ class StallColumns(TypedDict):
 
 
 class FailureColumns(TypedDict):
-    ended: Annotated[RunEnding, Column(Unit.TEXT, Basis.RULES, "What ended the run.")]
+    ended: Annotated[RunEnding | None, Column(Unit.TEXT, Basis.RULES, "What ended the run; null while it may go on.")]
     failure: Annotated[
         Failure | None, Column(Unit.TEXT, _JUDGED, "Why it failed, by a settled review or else by rule.")
     ]

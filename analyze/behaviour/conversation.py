@@ -102,7 +102,7 @@ class History:
         self._latest = (parts, place, prompt) if is_pooled and isinstance(place, int) else None
         return prompt
 
-    def forget(self, held: set[Message]) -> None:
+    def let_go(self, held: set[Message]) -> None:
         """Let go of all other messages. Nothing holds them, so nothing can be compared with them."""
         held = held.union(self._latest[2].messages if self._latest else ())
         self._messages = [message if message in held else None for message in self._messages]

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from seamtap.analyze.behaviour.actions import MESSAGE
 from seamtap.analyze.behaviour.distinct_results import DistinctResults, fingerprint
-from seamtap.analyze.behaviour.forgetting import GONE
+from seamtap.analyze.behaviour.letting_go import GONE
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.recordings.errors import WrongUsage
 
@@ -134,7 +134,7 @@ class StallDetector:
         self._extend(step)
         return None
 
-    def forget(self, may_go_on: bool) -> set[Step]:
+    def let_go(self, may_go_on: bool) -> set[Step]:
         """Returns the steps whose text it may still need."""
         kept = {*self._rejected, *self._idle, *(each.step for each in (*self._recent, *self._unchanged))}
         if may_go_on:

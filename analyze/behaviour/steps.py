@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from seamtap.analyze.behaviour import agents
 from seamtap.analyze.behaviour.actions import MESSAGE, Action
-from seamtap.analyze.behaviour.forgetting import GONE
+from seamtap.analyze.behaviour.letting_go import GONE
 from seamtap.analyze.behaviour.shell import Kind
 from seamtap.recordings.jsonvalues import as_object, as_text, parse
 
@@ -59,7 +59,7 @@ class Step:
             self._stable_result = self.result if self.kind == "read" else _VOLATILE.sub("#", self.result)
         return self._stable_result
 
-    def forget(self) -> None:
+    def let_go(self) -> None:
         self.action.text = GONE
         if self.result is not None:
             self.result = self.raw_result = self._stable_result = GONE

@@ -10,7 +10,7 @@ from typing import Literal
 from seamtap.analyze.behaviour import agents
 from seamtap.analyze.behaviour.actions import MESSAGE, Action, actions_in
 from seamtap.analyze.behaviour.conversation import History, Message, Prompt, ToolResult, newest
-from seamtap.analyze.behaviour.forgetting import GONE
+from seamtap.analyze.behaviour.letting_go import GONE
 from seamtap.analyze.behaviour.stalls import Stall, StallDetector, Thresholds
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.recordings.jsonvalues import Json
@@ -120,7 +120,7 @@ class Threader:
                 self._settle(turn, turn.choices[0], closing if turn is last and closing else None, None)
         self._assign_roles()
 
-    def forget(self) -> set[int]:
+    def let_go(self) -> set[int]:
         """Let go of the text that later calls are unlikely to need. Returns the calls that should stay whole."""
         live, turns = {turn.thread for turn in self._open}, set(self._open)
         held = {message for turn in self._open if turn.prompt for message in turn.prompt.messages}
@@ -128,10 +128,10 @@ class Threader:
             turns.update(
                 thread.turns[-1:], [turn for turn in thread.turns if turn.choices is GONE or turn.choices][-1:]
             )
-            steps = thread.detector.forget(thread in live).union(thread.steps[-1:])
+            steps = thread.detector.let_go(thread in live).union(thread.steps[-1:])
             for step in thread.steps:
                 if step not in steps:
-                    step.forget()
+                    step.let_go()
             if thread in live:
                 held.update(thread.first_prompt)
             else:
@@ -139,7 +139,7 @@ class Threader:
         for turn in self.turns.values():
             if turn not in turns:
                 turn.choices = GONE
-        self._history.forget(held)
+        self._history.let_go(held)
         return {turn.call.number for turn in turns}
 
     @staticmethod

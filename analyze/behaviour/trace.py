@@ -1,8 +1,8 @@
 """A finished run's behaviour: its threads, steps and stalls, and what ended it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from seamtap.analyze.behaviour import agents
 from seamtap.analyze.behaviour.actions import MESSAGE
@@ -28,10 +28,11 @@ class Trace:
     stalls: list[Stall]
     ended: RunEnding
     why: str
+    stated_roles: dict[int, Role] = field(default_factory=dict)  # of a run that has only its counts
 
     def role_of(self, call: int) -> Role | None:
         turn = self.turns.get(call)
-        return (turn.role or turn.thread.role) if turn else None
+        return (turn.role or turn.thread.role) if turn else self.stated_roles.get(call)
 
 
 def is_conversation(call: Call) -> bool:
@@ -78,6 +79,9 @@ def concluded(run: Run, threader: Threader) -> Trace:
     stalls = sorted(
         (stall for thread in working for stall in thread.detector.stalls), key=lambda stall: stall.first_call
     )
+    if run.derived and not run.has_text:
+        roles = {call: role for role in get_args(Role) for call in run.derived.roles.get(role, ())}
+        return Trace([], {}, [], [], "unknown", "its text was taken out", roles)
     return Trace(threader.threads, threader.turns, steps, stalls, *_ending(run, threader))
 
 
@@ -102,6 +106,8 @@ def _ending(run: Run, threader: Threader) -> tuple[RunEnding, str]:
     if last is None:
         return "unknown", "no conversation was recorded"
     number, response = last.call.number, last.call.response
+    if last.call.outcome == "in_flight":
+        return "interrupted", f"call {number}, the last, is still in flight"
     if last.call.outcome == "lost":
         return "interrupted", f"call {number}, the last, was lost"
     if response and is_overflow(last.call):

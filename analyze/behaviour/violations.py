@@ -101,14 +101,15 @@ def changed_files(run: Run) -> list[str] | None:
 def violation_columns(run: Run, steps: list[Step], row: RunTotals) -> ViolationColumns:
     """What only a study's terms can decide is null for any other run."""
     terms, changed = terms_of(run), changed_files(run)
-    cost = _cost(terms, row) if terms else None
+    cost = _cost(terms, row, run.tally.written) if terms else None
+    is_seen = run.has_text and (run.calls or run.evidence == "observed")
     unjudged = cast(Breaches, dict.fromkeys(Breaches.__annotations__))
     breaches = _breaches(run, steps, terms, {**row, "cost": cost}) if terms else unjudged
     return {
         "seconds": run.end.seconds if run.end else None,
         "cost": cost,
         "files_changed": None if changed is None else len(changed),
-        "tool_failures": sum(step.rejected for step in steps) if run.calls or run.evidence == "observed" else None,
+        "tool_failures": sum(step.rejected for step in steps) if is_seen else None,
         **breaches,
         "violations": [name for name in VIOLATIONS if any(map(breaches.get, EVIDENCE[name]))],
         "attempt": as_count(run.config.get("attempt")) if terms else None,
@@ -131,12 +132,12 @@ def _breaches(run: Run, steps: list[Step], terms: Terms, spent: AnyRow) -> Breac
     }
 
 
-def _cost(terms: Terms, row: RunTotals) -> float | None:
+def _cost(terms: Terms, row: RunTotals, written: int) -> float | None:
     """Unknown, not a guess, unless every call was metered."""
     if terms.price is None or row["lower_bound"]:
         return None
     counts = row["prompt_tokens"] or 0, row["completion_tokens"] or 0, row["cached_tokens"] or 0
-    return cost_in_millionths(*counts, terms.price.rates) / 1e6
+    return cost_in_millionths(*counts, terms.price.rates, written) / 1e6
 
 
 def _spent(run: Run, terms: Terms, row: AnyRow) -> list[str]:

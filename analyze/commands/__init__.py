@@ -1,6 +1,6 @@
 """The commands that read recordings."""
 
-from seamtap.analyze.commands import ablating, analysing, auditing, deciding, reading, reporting
+from seamtap.analyze.commands import ablating, analysing, auditing, deciding, reading, reporting, team
 
 COMMANDS = [
     *reading.COMMANDS,
@@ -9,4 +9,5 @@ COMMANDS = [
     *deciding.COMMANDS,
     *reporting.COMMANDS,
     *auditing.COMMANDS,
+    *team.COMMANDS,
 ]

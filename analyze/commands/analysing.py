@@ -193,13 +193,7 @@ def pairings(
     metavar="N",
     help="Evaluate the curve at these caps. Repeatable.",
 )
-@click.option(
-    "--price",
-    "prices",
-    multiple=True,
-    metavar="MODEL=PROMPT/COMPLETION[/CACHED]",
-    help="For a million tokens. MODEL may be *. CACHED defaults to PROMPT.",
-)
+@options.prices
 @options.stall
 @options.where
 @options.form
@@ -209,7 +203,7 @@ def budgets(
     keep: float,
     curve: str | None,
     caps: tuple[int, ...],
-    prices: tuple[str, ...],
+    priced: dict[str, spending.Price],
     thresholds: Thresholds,
     where: dict[str, str],
     form: str,
@@ -217,7 +211,6 @@ def budgets(
     """Print what ended the runs, what they spent, and what a tighter budget would have done."""
     if (caps and not curve) or keep != keep:
         raise click.UsageError("--cap needs --curve, and --keep a number")
-    priced = {model: spending.Price.parse(text) for model, text in pairs(prices, "--price").items()}
 
     def table(runs: list[Summary]) -> Sequence[AnyRow]:
         return spending.curve(runs, curve, by, caps) if curve else spending.budgets(runs, by, keep, priced)

@@ -105,6 +105,12 @@ def rows_by_run(folder: Path, rows_of: Callable[[Run], list[_Row]]) -> Iterator[
 
 def _read(folder: Path, thresholds: Thresholds | None, metrics: Metrics | None, ray: str | None) -> list[Summary]:
     _mend_index(folder)
+    return read_summaries(folder, thresholds, metrics, ray)
+
+
+def read_summaries(
+    folder: Path, thresholds: Thresholds | None = None, metrics: Metrics | None = None, ray: str | None = None
+) -> list[Summary]:
     with workers(ray) as pool:
         runs = summarize_set(folder, thresholds, metrics, pool=pool, on_damage=leave_out)
     if not runs:
@@ -131,6 +137,8 @@ def _note_doubts(folder: Path, runs: list[Summary]) -> None:
         say(f"note: this counts {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")
     for doubt in islice(other_models(runs), _FEW_NOTES):
         say(one_line(f"note: {doubt}"))
+    if bare := sum(run.row["derived"] == "counts_only" for run in runs):
+        say(f"note: only counts are left of {counted(bare, 'run')}, so no step, stall or ending is known there")
     if doubtful := [run for run in runs if run.row["disagreements"]]:
         more = f" (and so for {counted(len(doubtful) - 1, 'more run')})" if doubtful[1:] else ""
         warn(f"{doubtful[0].row['disagreements'][0]}{more}")
@@ -151,10 +159,15 @@ def tabulate(
     _note_doubts(folder, chosen.runs)
     for note in chosen.notes:
         say(f"note: {note}")
-    if damaged_runs() and choosing.get("merges", True):  # a damaged run's labels are unknown, so any row may lack it
-        for row in cast(list[Row], chosen.rows):
-            row |= {key: True for key in row if key.endswith("lower_bound")} | {"damaged_runs": len(damaged_runs())}
+    if choosing.get("merges", True):
+        allow_for_damage(chosen.rows)
     return chosen.rows, chosen.runs
+
+
+def allow_for_damage(totals: Sequence[AnyRow]) -> None:
+    """A damaged run's labels are unknown, so any row may lack it."""
+    for row in cast(list[Row], totals) if damaged_runs() else ():
+        row |= {key: True for key in row if key.endswith("lower_bound")} | {"damaged_runs": len(damaged_runs())}
 
 
 def print_rows(

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.budgets import Price
 from seamtap.analyze.text.tables import FORMATS
 from seamtap.recordings.terminal import pairs
 
@@ -39,3 +40,11 @@ stall = click.option(
 )
 seed = click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="For the tests that draw at random.")
 ray = click.option("--ray", metavar="ADDRESS", help="Spread the work over this running Ray cluster.")
+prices = click.option(
+    "--price",
+    "priced",
+    multiple=True,
+    metavar="MODEL=PROMPT/COMPLETION[/CACHED[/CACHE_WRITE]]",
+    callback=lambda _, __, values: {model: Price.parse(text) for model, text in pairs(values, "--price").items()},
+    help="For a million tokens. MODEL may be *. The last two default to PROMPT.",
+)

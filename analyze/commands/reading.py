@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -49,6 +50,8 @@ def show(
     if len(recordings) > 1:
         raise click.UsageError(f"{folder} has {len(recordings)} runs; name one, such as {recordings.folders[0]}")
     (run,) = open_runs(recordings.folders[0])
+    if run.derived:
+        say(f"note: this run was derived from another, and is {run.derived.how.replace('_', ' ')}")
     if patch:
         if run.diff is None:
             raise SeamtapError(f"the run {run.name} has no stored patch")
@@ -58,6 +61,8 @@ def show(
             click.echo(line)
         return
     call = run.call(number)
+    if not run.has_text:
+        raise SeamtapError(f"only counts are left of the run {run.name}")
     if call.response is None if response else call.request.body is None:
         raise SeamtapError(f"that body of call {number} was not recorded: the call is {call.outcome}")
     _echo_exactly(call.response_body() if response else call.request_body() if request else call.forwarded_body())
@@ -113,7 +118,8 @@ def runs(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str)
         "failure",
         "stalls",
     ]
-    print_rows(rows, form, columns + telling(rows, "violations"), RUN_COLUMNS)
+    columns[2:2] = ["state"] * any(row["state"] != "ended" for row in rows)
+    print_rows(rows, form, columns + telling(rows, "violations", "derived"), RUN_COLUMNS)
 
 
 @click.command()
@@ -158,20 +164,19 @@ def failures(folder: Path, thresholds: Thresholds, where: dict[str, str], form: 
     "--exclude", multiple=True, metavar="GLOB", help="swebench: leave these paths out of each patch. Repeatable."
 )
 @click.option("--table", type=click.Choice(["runs", "calls", "steps"]), help="parquet: write only this table.")
+@click.option("--pattern", "patterns", multiple=True, metavar="REGEX", help="redacted: take this out too. Repeatable.")
+@click.option("--counts-only", is_flag=True, help="redacted: take out all text.")
 @options.where
-def export(
-    kind: str, folder: Path, out: Path, exclude: tuple[str, ...], table: str | None, where: dict[str, str]
-) -> None:
+def export(kind: str, folder: Path, out: Path, **choices: Any) -> None:
     """Write runs in another format.
 
-    FORMAT is atif, swebench (predictions for the official grader), parquet, or evidence (blinded packs for reviewers).
+    FORMAT is atif, swebench (predictions for the official grader), parquet, evidence (blinded packs for reviewers),
+    or redacted (a new set without likely secrets).
     """
     from seamtap.analyze.exports import files
 
     with workers() as pool:
-        written = files.export(
-            kind, folder, out, where=where, exclude=exclude, table=table, warn=warn, pool=pool, on_damage=leave_out
-        )
+        written = files.export(kind, folder, out, **choices, warn=warn, pool=pool, on_damage=leave_out)
     say(f"Exported {counted(written, 'run')} to {out}")
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from seamtap.recordings.logfile import make_private_folder
 
-FORMATS = ("atif", "swebench", "parquet", "evidence")
+FORMATS = ("atif", "swebench", "parquet", "evidence", "redacted")
 
 
 def private_file(path: Path) -> Path:

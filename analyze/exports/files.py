@@ -32,6 +32,8 @@ def export(
     where: Mapping[str, str] | None = None,
     exclude: Sequence[str] = (),
     table: str | None = None,
+    patterns: Sequence[str] = (),
+    counts_only: bool = False,
     warn: Callable[[str], None] = lambda message: None,
     pool: WorkerPool = in_turn,
     on_damage: OnDamage = None,
@@ -39,6 +41,8 @@ def export(
     """Returns the number of runs that were written."""
     if kind not in FORMATS or (exclude and kind != "swebench") or (table and kind != "parquet"):
         raise WrongUsage(f"the formats are {', '.join(FORMATS)}; --exclude is for swebench, and --table for parquet")
+    if (patterns or counts_only) and kind != "redacted":
+        raise WrongUsage("--pattern and --counts-only are for redacted")
     recordings, out = RecordingSet(folder), Path(out)
     recordings.require_outside(out)
     folders = {folder_name(each): each for each in recordings.folders}
@@ -53,6 +57,10 @@ def export(
     def each_run(function: Callable[[Run], Any]) -> Iterator[Mapped[Any]]:
         return map_runs(function, [folders[run.name] for run in chosen], pool, on_damage)
 
+    if kind == "redacted":
+        from seamtap.analyze.exports.redacted import write_redacted
+
+        return write_redacted(recordings, each_run, out, patterns, counts_only, warn)
     if kind == "swebench":
         rows = predictions((read_run(folders[run.name], calls=False) for run in chosen), exclude, warn)
         private_file(out).write_text(render(rows, "json" if out.suffix == ".json" else "jsonl"))

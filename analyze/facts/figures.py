@@ -93,8 +93,8 @@ IN_TABLES = [key for key, figure in FIGURES.items() if figure.in_tables]
 
 
 def measured(run: Run, trace: Trace) -> RunFigures:
-    """An import that has only an outcome shows none of them."""
-    is_seen = bool(run.calls) or run.evidence == "observed"
+    """An import that has only an outcome shows none of them, and nor does a run that has only its counts."""
+    is_seen = run.has_text and (bool(run.calls) or run.evidence == "observed")
     return cast(RunFigures, {key: each.measure(run, trace) if is_seen else None for key, each in FIGURES.items()})
 
 

@@ -9,12 +9,14 @@ from typing import NamedTuple
 import msgspec
 
 from seamtap.analyze.behaviour.stalls import Thresholds
+from seamtap.analyze.behaviour.trace import trace
 from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.sets import bookmarks
 from seamtap.analyze.sets.cache import Cache, CachedSummary, digest_of_run, stamp_of
 from seamtap.analyze.sets.mapping import OnDamage, map_runs, sound_results
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
-from seamtap.analyze.summary import Summary, summarize
+from seamtap.analyze.summary import Summary, as_live, summarize, summary_of
+from seamtap.recordings.holding import is_held
 from seamtap.recordings.reader import RecordingSet, read_run
 
 _decode = msgspec.msgpack.Decoder(Summary).decode
@@ -33,7 +35,7 @@ def _summarize(job: _Job) -> tuple[str, Summary | None]:
     if job.known_digest and digest_of_run(job.folder) == job.known_digest:
         return job.known_digest, None
     run = read_run(job.folder)
-    return repr(run.seals), summarize(run, job.thresholds)
+    return repr(run.seals), summary_of(run, trace(run, job.thresholds))
 
 
 def summarize_set(
@@ -59,6 +61,7 @@ def summarize_set(
             found |= {folder: _decode(entry.summary)} if entry else {}
         if not (entry and folder in found and entry.stamp == stamps[folder] != ""):
             jobs.append((folder, _Job(folder, thresholds, entry.digest if entry and folder in found else None)))
+    were_held = {folder for folder, _ in jobs if is_held(folder)}
     fresh, doubted = {}, {folder: found.pop(folder, None) for folder, _ in jobs}
     for folder, (digest, summary) in sound_results(_summarize, jobs, pool, on_damage):
         summary = summary or doubted[folder]
@@ -67,7 +70,12 @@ def summarize_set(
         if not found[folder].warnings:  # a warning names the path that the set was opened by
             with contextlib.suppress(UnicodeError, OverflowError):
                 fresh[folder.name] = CachedSummary(stamps[folder], digest, msgspec.msgpack.encode(found[folder]))
+    if gone := known.keys() - {folder.name for folder in recordings.folders}:
+        cache.drop(gone)
     if fresh:
         cache.store(fresh)
         bookmarks.drop_stale()
+    for folder, summary in found.items():
+        if summary.activity.is_open and (folder in were_held or is_held(folder)):
+            found[folder] = as_live(summary)
     return [found[folder] for folder in recordings.folders if folder in found]

@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from seamtap.analyze.behaviour.forgetting import GONE, Forgotten
+from seamtap.analyze.behaviour.letting_go import GONE, TextIsGone
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.threads import Threader
-from seamtap.analyze.behaviour.trace import concluded, follow
+from seamtap.analyze.behaviour.trace import concluded, follow, trace
 from seamtap.analyze.sets.cache import cache_folder, metric_version
-from seamtap.analyze.summary import Summary, summarize, summary_of
+from seamtap.analyze.summary import Summary, summary_of
 from seamtap.recordings import names
 from seamtap.recordings.logfile import make_private_folder
 from seamtap.recordings.reader import Run, evidence_files, folder_name, read_on, read_run
@@ -52,7 +52,7 @@ class _Reading:
 
     def move_on(self) -> None:
         run, before, self.followed = self.run, self.followed, len(self.run.calls) - RECENT_CALLS
-        whole = follow(self.threader, run.calls[before : self.followed]).forget()
+        whole = follow(self.threader, run.calls[before : self.followed]).let_go()
         pool = run.calls[0].pool
         old = len(pool) - sum(len(call.request.pool) for call in run.calls[self.followed :])
         pool[:old] = [GONE] * old
@@ -137,7 +137,7 @@ def _go_on(reading: _Reading, version: str) -> tuple[str, Summary]:
     run, unanswered, warnings = reading.run, reading.unanswered(), len(reading.run.warnings)
     read_on(run, [names.WIRE])
     if reading.unanswered() != unanswered:
-        raise Forgotten  # a call that had been followed as lost was only slow
+        raise TextIsGone  # a call that had been followed as lost was only slow
     is_torn = any("last line is torn" in each for each in run.warnings[warnings:])
     if len(run.calls) - RECENT_CALLS - reading.followed >= EVERY_CALLS and not is_torn:
         reading.move_on()
@@ -168,8 +168,8 @@ def summarize_growing(folder: Path, thresholds: Thresholds) -> tuple[str, Summar
     with _uncollected():
         fresh = _Reading(Run(folder_name(folder), folder), Threader(thresholds))
         for reading in filter(None, (_load(folder, version), fresh)):
-            with contextlib.suppress(Forgotten, TypeError):  # the second is how a library refuses what is gone
+            with contextlib.suppress(TextIsGone, TypeError):  # the second is how a library refuses what is gone
                 return _go_on(reading, version)
         drop(folder)
         run = read_run(folder)
-        return repr(run.seals), summarize(run, thresholds)
+        return repr(run.seals), summary_of(run, trace(run, thresholds))

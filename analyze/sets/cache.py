@@ -8,7 +8,7 @@ import hashlib
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -89,6 +89,18 @@ class Cache:
             if type(error) is sqlite3.DatabaseError:
                 self._path.unlink(missing_ok=True)
             return {}
+
+    def drop(self, runs: Iterable[str]) -> None:
+        """Also where one of them was read alone. No trace stays in the file."""
+        rows = [(self._set, name, os.path.join(self._set, name)) for name in map(os.fsencode, runs)]
+        try:
+            with self._opened() as db:
+                db.executemany("DELETE FROM runs WHERE root IN (?1, ?3) AND run = ?2", rows)
+                db.commit()
+                db.execute("VACUUM")
+        except (sqlite3.Error, OSError):
+            with contextlib.suppress(OSError):
+                self._path.unlink()
 
     def store(self, entries: dict[str, CachedSummary]) -> None:
         """Also forgets the sets that are gone, since a summary quotes its run."""

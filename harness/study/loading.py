@@ -1,11 +1,10 @@
 """From a study file to a study, with every mistake in it found before anything runs."""
 
-import contextlib
 import dataclasses
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -27,13 +26,13 @@ from seamtap.harness.study.spec import (
     Workplace,
 )
 from seamtap.harness.study.study import TEST_FILES, Endpoint, HarnessSetup, Study, Task, digests, without_secrets
-from seamtap.harness.study.tomlfile import Place, TomlFile, suggestion
 from seamtap.harness.study.versions import installed_version
 from seamtap.proxy.seams import Seams
 from seamtap.proxy.settings import Settings
 from seamtap.recordings.diffs import patched_files
 from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.plan import Card, Harness, Limits, Model, Policy, Protocol, digest_of
+from seamtap.recordings.tomlfile import Place, TomlFile, suggestion
 
 DEFAULT_SECONDS = 1800.0  # as it is read back from a plan, so that its digest is the same
 MAX_PROMPT_ARGUMENT = 128_000  # bytes; Linux passes no longer argument
@@ -64,19 +63,6 @@ class _Loader:
         self._spec = spec = self._file.load(StudySpec)
         self._budget = replace(spec.budget, seconds=spec.budget.seconds or DEFAULT_SECONDS)
 
-    @contextlib.contextmanager
-    def _at(self, *place: str | int) -> Iterator[None]:
-        """A failure inside is noted as a mistake at this place, and the search for others goes on."""
-        try:
-            yield
-        except SeamtapError as error:
-            self._file.mistake(place, str(error))
-        except OSError as error:
-            self._file.mistake(place, f"{error.filename}: {error.strerror}")
-
-    def _path(self, text: str) -> Path:
-        return Path(os.path.normpath(self._folder / os.path.expanduser(text)))
-
     def load(self, candidates: bool) -> Study:
         spec, file = self._spec, self._file
         tasks = [self._task(each, ("tasks", n)) for n, each in enumerate(spec.tasks)] + self._swebench()
@@ -102,7 +88,7 @@ class _Loader:
         agents = [dataclasses.replace(agent, bounds=bounds) for agent in agents]
         versions = {}
         for n, agent in enumerate(agents):
-            with self._at("harnesses", n, "recipe" if agent.harness.recipe else "command"):
+            with self._file.at("harnesses", n, "recipe" if agent.harness.recipe else "command"):
                 if agent.harness.command:
                     self._require_named_files(agent.harness.command[1:], tasks)
                     versions[agent.harness.name] = installed_version(agent, self._folder)
@@ -131,9 +117,9 @@ class _Loader:
     def _bounds(self, tasks: list[Task]) -> Bounds:
         spec = self._spec
         answers = [self._file.path.absolute(), *(each for t in tasks for each in (t.hidden_tests, t.reference_path))]
-        answers += [self._path(spec.swebench.file)] if spec.swebench else []
+        answers += [self._file.path_to(spec.swebench.file)] if spec.swebench else []
         clones = {folder for repo in {task.repo for task in tasks} for folder in folders_of(repo)}
-        hide, expose = (tuple(map(self._path, _listed(paths))) for paths in (spec.hide, spec.expose))
+        hide, expose = (tuple(map(self._file.path_to, _listed(paths))) for paths in (spec.hide, spec.expose))
         for key, paths in (("hide", hide), ("expose", expose)):
             for path in (path for path in paths if not path.exists()):
                 self._file.mistake((key,), f"{path} does not exist")
@@ -143,9 +129,13 @@ class _Loader:
         for word in words:
             name = word.removeprefix("{study}/")
             if re.fullmatch(r"[\w./-]{1,200}\.(py|sh|js|mjs|ts|rb)", name) and not name.startswith("/"):
-                if name != word and not self._path(name).exists():
-                    raise SeamtapError(f"{self._path(name)} does not exist")
-                if name == word and self._path(name).exists() and not any((t.repo / name).exists() for t in tasks):
+                if name != word and not self._file.path_to(name).exists():
+                    raise SeamtapError(f"{self._file.path_to(name)} does not exist")
+                if (
+                    name == word
+                    and self._file.path_to(name).exists()
+                    and not any((t.repo / name).exists() for t in tasks)
+                ):
                     raise SeamtapError(f"the agent runs in a fresh tree, which lacks {name}; write {{study}}/{name}")
 
     def _require_distinct(self, table: str, key: str, values: list[str], is_needed: bool) -> None:
@@ -185,7 +175,7 @@ class _Loader:
         """Without what tells one task from another."""
         env, pass_env = self._variables(spec, place)
         venv = "python3" if spec.venv is True else os.path.expanduser(spec.venv or "") or None
-        with self._at(*place, "venv"):
+        with self._file.at(*place, "venv"):
             if venv:
                 environments.base_python(venv)
         # A check runs the agent's code, and must be the same for every candidate.
@@ -213,28 +203,30 @@ class _Loader:
         )
 
     def _task(self, spec: TaskSpec, place: Place) -> Task:
-        card, repo = self._card(spec, place), self._path(spec.repo)
+        card, repo = self._card(spec, place), self._file.path_to(spec.repo)
         card = replace(card, id=spec.id, source=spec.source, type=spec.type, prompt=spec.prompt)
         card.must_pass, card.regression = _listed(spec.must_pass), _listed(spec.regression)
         usual = [] if spec.type == "maintenance" else TEST_FILES
         card.protected = self._patterns(usual if spec.protected is None else spec.protected, *place, "protected")
         if not card.must_pass:
             self._file.mistake((*place, "must_pass"), "it is empty, and would pass every run")
-        with self._at(*place, "repo"):
+        with self._file.at(*place, "repo"):
             require_repository(repo)
-            with self._at(*place, "commit"):
+            with self._file.at(*place, "commit"):
                 card.commit = resolve_commit(repo, spec.commit)
         reference = None
-        with self._at(*place, "reference_patch"):
+        with self._file.at(*place, "reference_patch"):
             if spec.reference_patch:
-                reference = self._path(spec.reference_patch).read_bytes()
+                reference = self._file.path_to(spec.reference_patch).read_bytes()
                 card.reference_patch = digest_of(reference)
                 card.reference_files = list(patched_files(reference.decode(errors="replace")))
                 if not card.reference_files:
                     raise SeamtapError(f"{spec.reference_patch} is not a diff; `git diff` writes one")
-        hidden, known = (self._path(path) if path else None for path in (spec.hidden_tests, spec.reference_patch))
+        hidden, known = (
+            self._file.path_to(path) if path else None for path in (spec.hidden_tests, spec.reference_patch)
+        )
         task = Task(card, repo, hidden, reference, known)
-        with self._at(*place, "hidden_tests"):
+        with self._file.at(*place, "hidden_tests"):
             card.hidden_tests = digests(task.hidden_files())
             if task.hidden_tests and not card.hidden_tests:
                 raise SeamtapError(f"{task.hidden_tests} does not exist, or has no file in it")
@@ -243,11 +235,11 @@ class _Loader:
     def _swebench(self) -> list[Task]:
         if (spec := self._spec.swebench) is None:
             return []
-        with self._at("swebench", "file"):
-            chosen = swebench.sample(swebench.read_instances(self._path(spec.file)), spec.sample, spec.seed)
-            with self._at("swebench", "repos"):
+        with self._file.at("swebench", "file"):
+            chosen = swebench.sample(swebench.read_instances(self._file.path_to(spec.file)), spec.sample, spec.seed)
+            with self._file.at("swebench", "repos"):
                 common = self._card(spec, ("swebench",))
-                return [swebench.task_of(each, common, self._path(spec.repos)) for each in chosen]
+                return [swebench.task_of(each, common, self._file.path_to(spec.repos)) for each in chosen]
         return []
 
     def _endpoint(self, spec: ModelSpec, place: Place) -> Endpoint:
@@ -256,9 +248,9 @@ class _Loader:
             self._file.mistake((*place, "id" if spec.id else "name"), "a model's id cannot hold a quote, \\ or $")
         if spec.key_env and not os.environ.get(spec.key_env):
             self._file.mistake((*place, "key_env"), "it must name a variable that holds the key, and that is not set")
-        upstream, ca = spec.upstream, self._path(spec.ca) if spec.ca else None
+        upstream, ca = spec.upstream, self._file.path_to(spec.ca) if spec.ca else None
         key_env = spec.key_env or "SEAMTAP_UPSTREAM_KEY"
-        with self._at(*place, "upstream"):
+        with self._file.at(*place, "upstream"):
             upstream = _VARIABLE.sub(_variable, upstream)
             Settings(upstream=upstream, upstream_ca=ca, upstream_key=os.environ.get(key_env) or None)
         return Endpoint(model, upstream, key_env, ca, spec.exclusive)
@@ -272,9 +264,11 @@ class _Loader:
             hint = suggestion(spec.recipe, recipe_names())
             self._file.mistake((*place, "recipe"), f"there is no recipe {spec.recipe!r}; {hint}")
         elif spec.recipe:
-            with self._at(*place, "recipe"):
+            with self._file.at(*place, "recipe"):
                 is_own = spec.recipe.endswith(".toml")
-                return TomlFile(self._path(spec.recipe) if is_own else RECIPES / f"{spec.recipe}.toml").load(Recipe)
+                return TomlFile(self._file.path_to(spec.recipe) if is_own else RECIPES / f"{spec.recipe}.toml").load(
+                    Recipe
+                )
         words = ["{program}", *command[1:], "{args}"] if command and not spec.recipe else []
         return Recipe(program="".join(command[:1]), command=words, version_command=[], install="", answer="stdout")
 
@@ -326,10 +320,10 @@ class _Loader:
             refusal_status=recipe.refusal_status,
             sandbox=is_boxed,
         )
-        with self._at(*place, "seams"):
+        with self._file.at(*place, "seams"):
             Seams.parse(harness.seams, Thresholds())
-        context = {os.path.normpath(name): self._path(source) for name, source in spec.context.items()}
-        with self._at(*place, "context"):
+        context = {os.path.normpath(name): self._file.path_to(source) for name, source in spec.context.items()}
+        with self._file.at(*place, "context"):
             if outside := [name for name in context if name.split("/")[0] in ("", ".", "..", ".git")]:
                 raise SeamtapError(f"{outside[0]} is not a path inside the tree")
             harness.context = digests(context)

@@ -1,6 +1,8 @@
 """Reading a TOML file into its struct, and naming the line of each mistake in it."""
 
+import contextlib
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Iterator
@@ -22,7 +24,7 @@ _TOML_WORDS |= {"`array`": "a list", "`object`": "a table", "`str | array`": "te
 
 
 class Mistakes(SeamtapError):
-    """Everything that is wrong with a study, found before any of it ran."""
+    """Everything that is wrong with a file, found before any of it is used."""
 
 
 def suggestion(typed: str, known: list[str]) -> str:
@@ -54,7 +56,7 @@ class TomlFile:
         except msgspec.ValidationError as error:
             what, _, where = str(error).partition(" - at `")
             steps = re.findall(r"\.(\w+)|\[(\d+)\]", where)
-            self.mistake(tuple(name or int(index) for name, index in steps), _in_plain_words(what))
+            self.mistake((place := tuple(name or int(index) for name, index in steps)), _in_plain_words(what, place))
             raise Mistakes(self._mistakes[0]) from None
 
     def _find_unknown(self, value: Any, kind: inspect.Type, place: Place) -> None:
@@ -73,6 +75,20 @@ class TomlFile:
                     self._find_unknown(item, fields[key], (*place, key))
                 else:
                     self.mistake((*place, key), f"unknown key; {suggestion(key, list(fields))}")
+
+    @contextlib.contextmanager
+    def at(self, *place: str | int) -> Iterator[None]:
+        """A failure inside is noted as a mistake at this place, and the search for others goes on."""
+        try:
+            yield
+        except SeamtapError as error:
+            self.mistake(place, str(error))
+        except OSError as error:
+            self.mistake(place, f"{error.filename}: {error.strerror}")
+
+    def path_to(self, text: str) -> Path:
+        """A path that the file gives is relative to it."""
+        return Path(os.path.normpath(self.path.absolute().parent / os.path.expanduser(text)))
 
     def mistake(self, place: Place, what: str) -> None:
         self._mistakes.append(f"{self.describe(place)}: {what}")
@@ -124,11 +140,12 @@ def _statements(text: str) -> Iterator[tuple[int, bool, dict[str, Any]]]:
         pending = []
 
 
-def _in_plain_words(message: str) -> str:
+def _in_plain_words(message: str, place: Place) -> str:
     if "matching regex" in message:
         return "it is empty" if "\\S" in message else "it is not a plain file name"
     message = message.replace(" | null", "").replace("Object missing required field", "it needs the key")
     for word, plain in _TOML_WORDS.items():
         message = message.replace(word, plain)
-    message += "; head it with double brackets, as in [[tasks]]" * ("a list, got a table" in message)
+    if "a list, got a table" in message:
+        message += f"; head it with double brackets, as in [[{place[-1]}]]"
     return message[0].lower() + message[1:]

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 
-class Forgotten(Exception):
+class TextIsGone(Exception):
     """Something that was let go is needed after all, so the run has to be read whole."""
 
 
@@ -11,7 +11,7 @@ class _Gone:
     """Stands for it. Any use raises, so a rule that looks far back is never given a wrong answer."""
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise Forgotten
+        raise TextIsGone
 
     __getattr__ = __bool__ = __eq__ = __hash__ = __iter__ = __len__ = __getitem__ = __contains__ = __repr__ = _refuse
 

@@ -1,0 +1,184 @@
+"""The commands for whoever runs a team's proxy."""
+
+import contextlib
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import click
+
+from seamtap.analyze import usage as spending
+from seamtap.analyze.budgets import Price
+from seamtap.analyze.calls import filtered
+from seamtap.analyze.choosing import choose
+from seamtap.analyze.commands import options
+from seamtap.analyze.commands.common import (
+    TOKENS,
+    allow_for_damage,
+    damaged_runs,
+    print_rows,
+    read_summaries,
+    rows_by_run,
+)
+from seamtap.analyze.selection import select
+from seamtap.recordings.days import moment_of, zone_named
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.reader import RecordingSet, folder_name, is_run_folder, run_folders
+from seamtap.recordings.records import Grade, Mark, now
+from seamtap.recordings.terminal import counted, one_line, pairs, say, warn
+
+_REFRESH_SECONDS = 2
+_LISTED = 20
+
+
+@click.command()
+@options.folder
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="KEY,...",
+    callback=lambda _, __, values: options.label_list(values),
+    help="day, week, month, model, role, upstream, or a label such as user or harness. Default: one row for all.",
+)
+@click.option("--since", metavar="7d|DATE", help="Only calls from then on.")
+@click.option("--until", metavar="7d|DATE", help="Only calls up to then. A date includes its day.")
+@click.option("--timezone", metavar="NAME", help="Where days start. Default: the proxy's, or else UTC.")
+@options.prices
+@options.where
+@options.form
+def usage(
+    folder: Path,
+    by: list[str],
+    since: str | None,
+    until: str | None,
+    timezone: str | None,
+    priced: dict[str, Price],
+    where: dict[str, str],
+    form: str,
+) -> None:
+    """Print who spent what, with each call counted on its own day."""
+    runs = read_summaries(folder)
+    stated = [(run.row["last_call"] or "", run.activity.timezone) for run in runs if run.activity.timezone]
+    zone = zone_named(timezone or max(stated, default=("", None))[1])
+    start = moment_of(since, now(), zone) if since else None
+    end = moment_of(until, now(), zone, is_end=True) if until else None
+    of_calls = {key: where.pop(key) for key in spending.OF_A_CALL if key in where}
+    table = partial(spending.usage, by=by, since=start, until=end, zone=zone, prices=priced, only=of_calls)
+    chosen = choose(runs, where, table, spending.USAGE_COLUMNS)
+    allow_for_damage(rows := chosen.rows)
+    columns = ["labels", "runs", "calls", *TOKENS, "cached_tokens", "cache_share", *["cost"] * bool(priced)]
+    print_rows(rows, form, columns, spending.USAGE_COLUMNS)
+    notes = chosen.notes + [f"days are those of {zone}"] * bool(stated or timezone)
+    if unpriced := sorted({model for row in rows for model in row["unpriced_models"]}):
+        notes.append(f"the cost leaves out the models that have no price: {', '.join(unpriced[:_LISTED])}")
+    if (since or until) and any(each.quarter is None for run in chosen.runs for each in run.activity.spending):
+        notes.append("imported calls that have no time are left out")
+    for note in notes:
+        say(one_line(f"note: {note}"))
+
+
+@click.command()
+@options.folder
+@click.option("--once", is_flag=True, help="Print one table and stop, as it does when the output is no terminal.")
+@options.where
+@options.form
+def top(folder: Path, once: bool, where: dict[str, str], form: str) -> None:
+    """Show who is active, spending or stalled now."""
+    follows = sys.stdout.isatty() and not once and form == "table"
+    columns = ["run", "state", "labels", "calls", "tokens", "recent_tokens", "last_call", "signals"]
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            damaged_runs().clear()
+            has_runs = not folder.is_dir() or is_run_folder(folder) or run_folders(folder)  # a new proxy has none yet
+            runs = read_summaries(folder) if has_runs else []
+            rows = choose(
+                runs, where if runs else {}, partial(spending.top, now=now()), spending.TOP_COLUMNS, merges=False
+            ).rows
+            for row in rows if form == "table" else ():
+                row["last_call"] = row["last_call"] and f"{row['last_call'][11:19]} UTC"
+            if follows:
+                click.clear()
+            print_rows(rows[: _LISTED * 2] if follows else rows, form, columns, spending.TOP_COLUMNS)
+            if not follows:
+                return
+            time.sleep(_REFRESH_SECONDS)
+
+
+@click.command()
+@click.argument("folder", metavar="DIR/RUN", type=click.Path(path_type=Path))
+@click.option("--resolved/--unresolved", default=None, help="Grade it.")
+@click.option("--label", "labels", multiple=True, metavar="K=V", help="Add or change a label. Repeatable.")
+@click.option("--block/--unblock", "blocked", default=None, help="Have the proxy refuse its model calls, or stop that.")
+def mark(folder: Path, resolved: bool | None, labels: tuple[str, ...], blocked: bool | None) -> None:
+    """Grade, label, block or unblock a run, also while it is live."""
+    from seamtap.analyze.privacy.forgetting import publication_of
+    from seamtap.recordings.writer import add_grade, add_mark
+
+    if resolved is None and blocked is None and not labels:
+        raise click.UsageError("give --resolved, --unresolved, --label, --block or --unblock")
+    if not (recordings := RecordingSet(folder)).is_one_run:
+        raise click.UsageError(f"{folder} is a set; name one run, such as {recordings.folders[0]}")
+    given = pairs(labels, "--label")
+    if resolved is not None:
+        add_grade(folder, Grade(now(), "mark", resolved))
+    if given or blocked is not None:
+        add_mark(folder, Mark(now(), given, blocked))
+    say(f"Marked {folder_name(folder)}")
+    if published := publication_of(folder):
+        warn(f"{published} names this run, so `check` will now say that it has changed")
+
+
+@click.command()
+@options.folder
+@click.argument("text", required=False)
+@click.option("--secrets", is_flag=True, help="Find what looks like a key, a token or a password.")
+@options.where
+@options.form
+def search(folder: Path, text: str | None, secrets: bool, where: dict[str, str], form: str) -> None:
+    """Find a text, in any case, or likely secrets. A message is listed at the call that first sent it."""
+    from seamtap.analyze.privacy.searching import MATCH_COLUMNS, matches_in
+
+    if bool(text) == secrets:
+        raise click.UsageError("give a TEXT to find, or --secrets")
+    rows = list(filtered(rows_by_run(folder, partial(matches_in, text=text)), where, MATCH_COLUMNS))
+    print_rows(rows, form, ["run", "call", "where", "match"], MATCH_COLUMNS)
+
+
+@click.command()
+@options.folder
+@click.option("--older-than", metavar="30d|DATE", help="Only runs whose last call came before then.")
+@options.where
+@click.option("--keep-counts", is_flag=True, help="Take out the text, and keep what `usage` needs.")
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("--force", is_flag=True, help="Even if that breaks a published set or a study.")
+def forget(
+    folder: Path, older_than: str | None, where: dict[str, str], keep_counts: bool, yes: bool, force: bool
+) -> None:
+    """Delete runs, or only their text. It says which, and asks first."""
+    from seamtap.analyze.privacy import forgetting
+
+    before = moment_of(older_than, now(), zone_named(None)) if older_than else None
+    places = {folder_name(each): each for each in RecordingSet(folder).folders}
+    runs = select(read_summaries(folder), where)
+    runs = forgetting.older_than(runs, before) if before else runs
+    runs = [run for run in runs if not (keep_counts and run.row["derived"] == "counts_only")]
+    if not runs:
+        return say("No run was chosen, so nothing was forgotten")
+    folders = [places[run.name] for run in runs]
+    if not force and (kept := next(filter(None, map(forgetting.publication_of, folders)), None)):
+        raise SeamtapError(f"{kept} rests on these runs, so nothing was forgotten. --force breaks it all the same.")
+    what = f"{'the text of ' * keep_counts}{counted(len(runs), 'run')}"
+    click.echo(f"This deletes {what}, with {counted(sum(run.row['calls'] or 0 for run in runs), 'call')}, for good:")
+    for run in runs if not yes else runs[:_LISTED]:
+        click.echo(one_line(f"  {run.name}, last called {(run.row['last_call'] or 'never')[:10]}"))
+    click.echo(f"  and {len(runs) - _LISTED:,} more\n" * (yes and len(runs) > _LISTED), nl=False)
+    if not yes:
+        click.confirm("Go on?", abort=True, err=True)
+    problems = forgetting.forget(folders, keep_counts=keep_counts, unless_used_since=before)
+    say(f"Forgot {'the text of ' * keep_counts}{counted(len(runs) - len(problems), 'run')}")
+    if problems:
+        raise SeamtapError(f"left {counted(len(problems), 'run')}: {'; '.join(list(problems.values())[:_LISTED])}")
+
+
+COMMANDS = [usage, top, mark, search, forget]

@@ -1,0 +1,1 @@
+"""Finding text that must not be kept or shared, and making runs without it."""

@@ -1,0 +1,77 @@
+"""Deleting runs, or putting their counts in their place, with no trace left in the index or the cache."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from seamtap.analyze.audit.claims import published_runs
+from seamtap.analyze.privacy.deriving import CountsOnly, write_derived
+from seamtap.analyze.sets import bookmarks
+from seamtap.analyze.sets.cache import Cache
+from seamtap.analyze.sets.stamps import file_stamps
+from seamtap.analyze.summary import Summary
+from seamtap.recordings import holding, index, names, replacing
+from seamtap.recordings.errors import RunLocked, SeamtapError
+from seamtap.recordings.reader import read_run
+
+
+def older_than(runs: Sequence[Summary], moment: datetime) -> list[Summary]:
+    """By its last call. An import whose calls have no times is as old as its import."""
+
+    def last_active(run: Summary) -> float:
+        return run.activity.last_active or datetime.fromisoformat(run.trial.began or moment.isoformat()).timestamp()
+
+    return [run for run in runs if last_active(run) < moment.timestamp()]
+
+
+def publication_of(folder: Path) -> Path | None:
+    """The claims, or the study's plan, that changing this run would break."""
+    folder = folder.resolve()
+    if (folder / names.CLAIMS).exists():
+        return folder / names.CLAIMS
+    listed = published_runs(folder.parent)
+    if listed is None or folder.name in listed:
+        return folder.parent / names.CLAIMS
+    studies = (root / names.PLAN for root in folder.parents[: 2 if folder.parent.name == names.ATTEMPTS else 1])
+    return next(filter(Path.exists, studies), None)
+
+
+def forget(folders: Sequence[Path], *, keep_counts: bool, unless_used_since: datetime | None = None) -> dict[Path, str]:
+    """Returns why any run was left as it is."""
+    problems: dict[Path, str] = {}
+    for root in {folder.resolve().parent for folder in folders}:
+        chosen = [real for folder in folders if (real := folder.resolve()).parent == root]
+        holding.ask_to_let_go(chosen)
+        with replacing.drafts_in(root) as drafts:
+            for folder in chosen:
+                try:
+                    _forget_one(folder, drafts, keep_counts, unless_used_since)
+                except RunLocked:
+                    problems[folder] = f"{folder.name} is in use; try again, after `seamtap mark --block` if need be"
+                except (SeamtapError, OSError) as error:
+                    problems[folder] = f"{folder.name}: {error}"
+                bookmarks.drop(folder)
+        Cache(root, "").drop(folder.name for folder in chosen)
+        index.scrub(root)
+    return problems
+
+
+def _forget_one(folder: Path, drafts: Path, keep_counts: bool, unless_used_since: datetime | None) -> None:
+    """The run is locked only for the last step, so a call that comes for it meanwhile is recorded."""
+    stamps, run = file_stamps(folder), read_run(folder)
+    times = (call.request.time for call in run.calls[-1:] if call.request.time)
+    if unless_used_since and any(time >= unless_used_since for time in times):
+        raise SeamtapError("it has been used since it was chosen")
+    try:
+        if keep_counts:
+            write_derived(run, drafts, "next", CountsOnly())
+            replacing.keep_status(folder, drafts / "next")
+        with replacing.locked(folder):
+            if any(each.size for each in {*stamps} ^ {*file_stamps(folder)}):  # taking the lock may add an empty file
+                raise RunLocked(folder.name)
+            if keep_counts:
+                replacing.exchange(drafts / "next", folder)
+            else:
+                folder.rename(drafts / "next")
+    finally:
+        replacing.clear(drafts)

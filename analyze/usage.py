@@ -1,0 +1,135 @@
+"""The rows of `seamtap usage` and `seamtap top`: who spent what, with each call on its own day."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, date, datetime, tzinfo
+from functools import cache
+from typing import Annotated, cast
+
+from seamtap.analyze.budgets import Price
+from seamtap.analyze.columns import Grouped
+from seamtap.analyze.facts.activity import NowColumns, Spending
+from seamtap.analyze.facts.figures import total
+from seamtap.analyze.selection import label_names, natural, require_known
+from seamtap.analyze.summary import Summary
+from seamtap.recordings.columns import Basis, Column, Unit, columns_of, picked
+from seamtap.recordings.days import QUARTER_SECONDS, quarter_of
+from seamtap.recordings.rows import ChargedTokens, GradedRun, ServerCounts, Totals
+from seamtap.recordings.tally import add_known, cost_in_millionths
+
+PERIODS: dict[str, Callable[[date], str]] = {
+    "day": date.isoformat,
+    "week": lambda day: "{}-W{:02}".format(*day.isocalendar()),
+    "month": lambda day: day.isoformat()[:7],
+}
+OF_A_CALL = (*PERIODS, "model", "role", "upstream")
+_Spent = list[tuple[Summary, Spending]]
+
+
+class UsageRow(Grouped, ServerCounts, ChargedTokens):
+    runs: Annotated[int, Column(Unit.COUNT, Basis.TRAFFIC, "Runs with a call in this row. A run can be in several.")]
+    calls: Annotated[int | None, Column(Unit.COUNT, Basis.TRAFFIC, "Model calls that were forwarded.")]
+    cache_write_tokens: Annotated[
+        int | None, Column(Unit.TOKENS, Basis.TRAFFIC, "Prompt tokens that the server wrote to its cache.")
+    ]
+    cache_share: Annotated[
+        float | None,
+        Column(Unit.SHARE, Basis.TRAFFIC, "Cached over prompt tokens, in the calls that reported a cached count."),
+    ]
+    cost: Annotated[
+        float | None, Column(Unit.MONEY, Basis.TRAFFIC, "At the prices that were given.", bound="cost_lower_bound")
+    ]
+    cost_lower_bound: Annotated[
+        bool, Column(Unit.FLAG, Basis.TRAFFIC, "Whether the cost may be too low, for lack of counts or of a price.")
+    ]
+    unpriced_models: Annotated[list[str], Column(Unit.TEXT, Basis.TRAFFIC, "With prices, the models that have none.")]
+
+
+class TopRow(GradedRun, Totals, NowColumns):
+    recent_tokens: Annotated[
+        int | None, Column(Unit.TOKENS, Basis.TRAFFIC, "Tokens in this quarter of an hour and the four before it.")
+    ]
+
+
+USAGE_COLUMNS, TOP_COLUMNS = columns_of(UsageRow), columns_of(TopRow)
+
+
+def usage(
+    runs: Sequence[Summary],
+    by: Sequence[str] = ("day",),
+    *,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    zone: tzinfo = UTC,
+    prices: Mapping[str, Price] | None = None,
+    only: Mapping[str, str] | None = None,
+) -> list[UsageRow]:
+    """`only` keeps the calls that have these values, for keys that belong to a call. The span's ends are rounded down
+    to a quarter of an hour, and a call that has no time is in no span.
+    """
+    require_known(by if runs else (), label_names(runs) | {*OF_A_CALL})
+    first, end = quarter_of(since) if since else -math.inf, quarter_of(until) if until else math.inf
+    period = cache(lambda key, quarter: PERIODS[key](datetime.fromtimestamp(quarter * QUARTER_SECONDS, zone).date()))
+
+    def value(run: Summary, spending: Spending, key: str) -> str | None:
+        if key in PERIODS:
+            return None if spending.quarter is None else period(key, spending.quarter)
+        if key in OF_A_CALL:
+            return getattr(spending, key) or (run.row["labels"].get("model") if key == "model" else None)
+        return run.label(key)
+
+    found: dict[tuple[str | None, ...], _Spent] = defaultdict(list)
+    for run in runs:
+        for each in run.activity.spending:
+            is_in_span = not (since or until) or (each.quarter is not None and first <= each.quarter < end)
+            if is_in_span and (not only or all(value(run, each, key) == wanted for key, wanted in only.items())):
+                found[tuple([value(run, each, key) for key in by])].append((run, each))
+    ordered = sorted(found, key=lambda values: [natural(each) for each in values])
+    return [_row(dict(zip(by, values, strict=True)), found[values], prices or {}) for values in ordered]
+
+
+def _row(labels: dict[str, str | None], spent: _Spent, prices: Mapping[str, Price]) -> UsageRow:
+    runs = {run.name: run for run, _ in spent}.values()
+    prompt, completion = total(each.prompt for _, each in spent), total(each.completion for _, each in spent)
+    cached, counted = total(each.cached for _, each in spent), sum(each.cache_counted for _, each in spent)
+    # Calls that a file has lost, or that an import leaves out, may belong to any of their run's rows.
+    lacks_calls = any(run.row["lower_bound"] and not run.row["unmetered_calls"] for run in runs)
+    is_bound = lacks_calls or any(each.unmetered for _, each in spent)
+    costs, unpriced = [], set()
+    for run, each in spent if prices else ():
+        if not (
+            price := prices.get(each.model or "") or prices.get(run.row["labels"].get("model", ""), prices.get("*"))
+        ):
+            unpriced.add(each.model or "unknown")
+        elif (each.prompt is not None or each.completion is not None) and (each.cached or 0) <= (each.prompt or 0):
+            costs.append(
+                cost_in_millionths(each.prompt or 0, each.completion or 0, each.cached or 0, price, each.written or 0)
+            )
+    return {
+        "labels": labels,
+        "runs": len(runs),
+        "calls": total(each.calls for _, each in spent),
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "cached_tokens": cached,
+        "cache_write_tokens": total(each.written for _, each in spent),
+        "tokens": add_known(prompt, completion),
+        "lower_bound": is_bound,
+        "cache_share": cached / counted if counted and cached is not None and cached <= counted else None,
+        "cost": math.fsum(costs) / 1e6 if costs else None,
+        "cost_lower_bound": bool(prices) and (is_bound or len(costs) < len(spent)),
+        "unpriced_models": sorted(unpriced),
+    }
+
+
+def top(runs: Sequence[Summary], now: datetime) -> list[TopRow]:
+    """The runs that are live or were at work lately. Running ones come first, and then those that spend most."""
+    rows, since = [], quarter_of(now) - 4
+    for run in runs:
+        recent = [each for each in run.activity.spending if (each.quarter or 0) >= since]
+        if recent or run.row["state"] != "ended":
+            tokens = total(add_known(each.prompt, each.completion) for each in recent) if recent else 0
+            rows.append(cast(TopRow, picked({**run.row, "recent_tokens": tokens}, TOP_COLUMNS)))
+    order = ("running", "idle", "ended")
+    return sorted(rows, key=lambda row: (order.index(row["state"]), -(row["recent_tokens"] or 0), row["run"]))

@@ -1,0 +1,101 @@
+"""Who is calling, and what each user has spent today."""
+
+import contextlib
+import hashlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from seamtap.proxy import routing
+from seamtap.proxy.budgets import Reservations
+from seamtap.proxy.refusals import Refusal
+from seamtap.proxy.settings import Settings, User
+from seamtap.recordings import names
+from seamtap.recordings.chain import ChainReader
+from seamtap.recordings.compressed import compressed_form
+from seamtap.recordings.days import QUARTER_SECONDS, quarter_of, start_of, zone_named
+from seamtap.recordings.dialects.base import Usage
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.logfile import read_records
+from seamtap.recordings.reader import run_folders
+from seamtap.recordings.records import Limit, Loss, Request, Response, now
+
+_KEPT_SECONDS = 26 * 3600  # no day is longer, so a change of time zone needs nothing read again
+
+
+@dataclass
+class Account:
+    by_quarter: Counter[int] = field(default_factory=Counter)
+    reservations: Reservations = field(default_factory=Reservations)
+
+
+class People:
+    def __init__(self, settings: Settings) -> None:
+        self.accounts: dict[str, Account] = defaultdict(Account)
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self._by_key = {user.key_sha256: user for user in settings.users}
+        self._client_key, self._zone, self._day_ends = settings.client_key, zone_named(settings.timezone), 0.0
+
+    def admit(self, headers: Mapping[str, str]) -> User | None:
+        """Raises unless the caller has a key, where one is needed."""
+        if self._client_key:
+            routing.require_key(headers, self._client_key)
+        if not self._by_key:
+            return None
+        for key in filter(None, routing.offered_keys(headers)):
+            if user := self._by_key.get(hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()):
+                return user
+        raise Refusal(401, "invalid_api_key", "this proxy requires your own key, as a bearer token or x-api-key")
+
+    def charge(self, user: str, moment: datetime | None, counts: Response | Loss) -> None:
+        if moment:
+            tokens = (counts.prompt_tokens or 0) + (counts.completion_tokens or 0)
+            self.accounts[user].by_quarter[quarter_of(moment)] += tokens
+
+    def spent(self, user: User, in_flight: Iterable[Usage] = ()) -> Limit | None:
+        if user.daily_tokens is None:
+            return None
+        if time.time() >= self._day_ends:
+            self._start_day()
+        # A copy, since a large call is charged from its thread.
+        quarters = self.accounts[user.name].by_quarter.copy()
+        used = sum(tokens for quarter, tokens in quarters.items() if quarter >= self._first_quarter)
+        used += sum((usage.prompt or 0) + (usage.completion or 0) for usage in in_flight)
+        return Limit("daily_tokens", user.daily_tokens, used) if used >= user.daily_tokens else None
+
+    def _start_day(self) -> None:
+        today = now().astimezone(self._zone).date()
+        self._first_quarter = quarter_of(start_of(today, self._zone))
+        self._day_ends = start_of(today + timedelta(1), self._zone).timestamp()
+        long_ago = (time.time() - _KEPT_SECONDS) // QUARTER_SECONDS
+        for account in list(self.accounts.values()):
+            for quarter in [quarter for quarter in list(account.by_quarter) if quarter < long_ago]:
+                account.by_quarter.pop(quarter, None)
+
+    def recall(self, root: Path) -> None:
+        """Charge what the recordings of the last day show. A damaged run counts as far as it can be read."""
+        for folder in run_folders(root):
+            user, is_a_users, _ = folder.name.partition(routing.AFTER_USER)
+            wire, sent = folder / names.WIRE, dict[int, datetime | None]()
+            if not is_a_users or last_written(folder) < time.time() - _KEPT_SECONDS:
+                continue
+            with contextlib.suppress(SeamtapError, OSError):
+                for record in read_records(wire, ChainReader(str(wire))):
+                    if isinstance(record, Request):
+                        sent[record.call] = record.time
+                    elif isinstance(record, Response):
+                        self.charge(user, sent.pop(record.call, None), record)
+                    elif isinstance(record, Loss):
+                        self.charge(user, record.time, record)
+
+
+def last_written(folder: Path) -> float:
+    for path in (wire := folder / names.WIRE, compressed_form(wire)):
+        with contextlib.suppress(OSError):
+            return path.stat().st_mtime
+    return 0

@@ -1,0 +1,129 @@
+"""Which of several servers gets a call: one that has its model, and the same one for a whole conversation."""
+
+import asyncio
+import contextlib
+import hashlib
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import islice
+
+import msgspec
+
+from seamtap.analyze.behaviour.conversation import read_message
+from seamtap.proxy.identity import VllmProbe, models_in
+from seamtap.proxy.refusals import Refusal
+from seamtap.proxy.routing import KEY_HEADERS, Headers
+from seamtap.proxy.settings import ModelServer
+from seamtap.proxy.upstream import Upstream, UpstreamFailed
+from seamtap.recordings import jsonspans
+from seamtap.recordings.jsonspans import Member
+from seamtap.recordings.jsonvalues import Json, as_object, as_text, parse
+
+LIST_SECONDS = 2  # that a server has to list its models
+RELIST_SECONDS = 1  # between two askings, however many unknown models are called
+_MAX_REMEMBERED = 20_000
+
+
+class Backend:
+    """One server, and what is known of it. One that is down keeps the models that it last listed."""
+
+    def __init__(self, server: ModelServer) -> None:
+        self.server, self.upstream = server, Upstream(server.url, server.key, server.ca)
+        self.url, self.probe = self.upstream.address.url, VllmProbe(self.upstream)
+        self.models: dict[str, Json] = {name: {"id": name, "object": "model"} for name in server.models or ()}
+        self.is_up = True
+        self._listing: asyncio.Task[None] | None = None
+        self._asked: tuple[float, Headers] = (float("-inf"), [])
+
+    def relist(self, headers: Headers) -> asyncio.Task[None]:
+        keys = [header for header in headers if header[0].lower() in KEY_HEADERS]
+        is_due = time.monotonic() - self._asked[0] >= RELIST_SECONDS or (keys != self._asked[1] and not self.models)
+        if self._listing is None or (self._listing.done() and is_due):
+            self._asked, self._listing = (time.monotonic(), keys), asyncio.create_task(self._list(keys))
+        return self._listing
+
+    async def _list(self, keys: Headers) -> None:
+        try:
+            status, _, body = await self.upstream.fetch("GET", "/v1/models", keys, seconds=LIST_SECONDS)
+        except UpstreamFailed:
+            self.is_up = False
+            return
+        self.is_up = status < 500
+        listed = {name: model for model in models_in(body) if (name := as_text(model.get("id")))}
+        if self.server.models:
+            self.models = {name: listed.get(name, known) for name, known in self.models.items()}
+        elif status == 200:
+            self.models = listed
+
+
+class Router:
+    def __init__(self, servers: tuple[ModelServer, ...]) -> None:
+        self.backends: list[Backend] = []
+        self._chosen: OrderedDict[tuple[str, str | None, bytes], Backend] = OrderedDict()
+        self.configure(servers)
+
+    def configure(self, servers: tuple[ModelServer, ...]) -> None:
+        known = {backend.server: backend for backend in self.backends}
+        self.backends = [known.get(server) or Backend(server) for server in servers]
+        self.has_several = len(servers) > 1
+
+    async def relist(self, headers: Headers, until: Callable[[], object] = bool) -> None:
+        """Ask them all, and wait for no more of them than it takes."""
+        pending = {backend.relist(headers) for backend in self.backends}
+        while pending and not until():
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+
+    def _known_models(self) -> dict[str, Json]:
+        return {name: model for backend in self.backends for name, model in backend.models.items()}
+
+    async def listing(self, headers: Headers) -> bytes:
+        """The answer to GET /v1/models. It does not wait for a server that is known to be down."""
+        await self.relist(headers, lambda: all(each.relist(headers).done() for each in self.backends if each.is_up))
+        return msgspec.json.encode({"object": "list", "data": list(self._known_models().values())})
+
+    async def route(
+        self, run: str, model: str | None, headers: Headers, conversation: Callable[[], bytes]
+    ) -> list[Backend]:
+        """The servers to try, in order. `conversation` tells those of one run apart, or is empty."""
+
+        def serving() -> list[Backend]:
+            return [backend for backend in self.backends if model is None or model in backend.models]
+
+        if not (able := serving()):
+            await self.relist(headers, serving)
+            if not (able := serving()):
+                raise self._unknown(model or "")
+        if len(able) > 1:
+            key = run, model, conversation() if model else b""
+            # A draw that depends on nothing but the key, so that a restart moves no conversation.
+            able.sort(key=lambda each: (not each.is_up, hashlib.sha256(repr((key, each.url)).encode()).digest()))
+            if (last := self._chosen.get(key)) and last in able and (last.is_up or not able[0].is_up):
+                able.sort(key=lambda each: each is not last)
+            self._remember(key, able[0])
+            self._remember((run, model, b""), able[0])
+        self._remember((run, None, b""), able[0])  # for what names no model, such as fetching a stored response
+        return able
+
+    def _remember(self, key: tuple[str, str | None, bytes], backend: Backend) -> None:
+        self._chosen[key] = backend
+        self._chosen.move_to_end(key)
+        if len(self._chosen) > _MAX_REMEMBERED:
+            self._chosen.popitem(last=False)
+
+    def _unknown(self, model: str) -> Refusal:
+        known = ", ".join(islice(self._known_models(), 100)) or "none"
+        silent = sum(not backend.is_up for backend in self.backends)
+        more = f". {silent} of the {len(self.backends)} servers did not answer" if silent else ""
+        return Refusal(404, "model_not_found", f"no server has the model {model[:200]!r}; there are: {known}{more}")
+
+
+def opening_of(body: bytes, members: dict[str, Member]) -> bytes:
+    """The first thing that its user said. Empty if the history is on the server, which then must not change."""
+    history = members.get("messages") or members.get("input")
+    if history and "previous_response_id" not in members and body.startswith(b"[", history.start):
+        with contextlib.suppress(ValueError):
+            for start, end in jsonspans.elements(body, history.start, history.end)[:8]:
+                if (message := read_message(as_object(parse(body[start:end])))).role == "user":
+                    return hashlib.sha256(message.text.encode(errors="replace")).digest()
+    return b""

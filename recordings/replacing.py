@@ -1,0 +1,65 @@
+"""Putting one run's folder in another's place in one step, so that a reader or a crash sees one or the other."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from seamtap.recordings import names
+from seamtap.recordings.errors import SeamtapError
+from seamtap.recordings.logfile import make_private_folder, open_locked, release, sync_folder
+
+_HERE, _SWAP = -100, 2  # AT_FDCWD; and RENAME_EXCHANGE, which macOS calls RENAME_SWAP
+
+
+def exchange(one: Path, other: Path) -> None:
+    system, first, second = ctypes.CDLL(None, use_errno=True), os.fsencode(one), os.fsencode(other)
+    if sys.platform == "darwin":
+        failed = system.renamex_np(first, second, _SWAP)
+    else:
+        failed = system.renameat2(_HERE, first, _HERE, second, _SWAP)
+    if failed:
+        raise SeamtapError(f"its file system cannot swap two folders in one step ({os.strerror(ctypes.get_errno())})")
+    sync_folder(other.parent)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps writers out. A compressed run gets an empty plain file for the lock, which counts for nothing."""
+    descriptor = open_locked(folder / names.WIRE, waits=False)
+    try:
+        yield
+    finally:
+        release(descriptor)
+
+
+def keep_status(old: Path, new: Path) -> None:
+    """So that the proxy, and whoever could read the old run, can read one that root replaced."""
+    folder, file = old.stat(), next(old.glob(f"{names.WIRE}*")).stat()
+    for path, status in ((new, folder), *((each, file) for each in new.iterdir())):
+        with contextlib.suppress(PermissionError):
+            os.chown(path, status.st_uid, status.st_gid)
+        path.chmod(status.st_mode & 0o7777)
+
+
+def clear(drafts: Path) -> None:
+    for draft in drafts.iterdir():
+        shutil.rmtree(draft)
+
+
+@contextlib.contextmanager
+def drafts_in(root: Path) -> Iterator[Path]:
+    """An empty folder in the set, for one process at a time. What a killed one left there is deleted."""
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        make_private_folder(drafts := root / names.DRAFTS)
+        clear(drafts)
+        yield drafts
+        drafts.rmdir()
+    finally:
+        release(descriptor)
