@@ -6,7 +6,7 @@ PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 NEWER_PYTHONS := python3.12 python3.13 python3.14 $(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python)
 
-.PHONY: install demo pilot test lint docs check-docs test-floors test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale bench-soak bench-trials clean
+.PHONY: install demo pilot test lint docs check-docs test-floors test-real test-agents test-recipes test-ray bench bench-proxy bench-rules bench-scale bench-gateway bench-soak bench-trials clean
 
 # Without compiled files, each of the tests' many processes would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -43,9 +43,9 @@ test-real: .venv/.test .venv-mini/.installed
 	@test -n "$(UPSTREAM)" || { echo "Name the server: make test-real UPSTREAM=http://127.0.0.1:8000"; exit 2; }
 	UPSTREAM="$(UPSTREAM)" $(BIN)/python -m pytest -s tests/real/test_server.py $(ARGS)
 
-# Real agents against a scripted server, in a network namespace that has only loopback. Needs Linux, ip and npm.
-test-agents: .venv/.test .venv-mini/.installed .venv-opencode/.installed
-	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_agents.py $(ARGS)
+# Real agents and Prometheus, in a network namespace that has only loopback. Needs Linux, ip and npm.
+test-agents: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .venv-aider .venv-npm)
+	$(OFFLINE) $(BIN)/python -m pytest -s tests/real/test_agents.py tests/real/test_team.py $(ARGS)
 
 # SWE_AGENT, AUTOCODEROVER and AGENTLESS each name a clone of that agent, with its environment in .venv.
 test-recipes: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .venv-openhands .venv-aider .venv-npm)
@@ -56,7 +56,10 @@ test-ray: .venv/.test .venv/.ray
 
 # One missed target does not keep the other figures from being measured.
 bench:
-	$(MAKE) --keep-going bench-proxy bench-rules bench-scale bench-soak
+	$(MAKE) --keep-going bench-proxy bench-rules bench-scale bench-gateway bench-soak
+
+bench-gateway: .venv/.test
+	$(BIN)/python -m benchmarks.gateway $(KEEP)
 
 bench-soak: .venv/.installed
 	$(BIN)/python -m benchmarks.soak $(MINUTES)

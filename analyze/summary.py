@@ -96,8 +96,6 @@ def as_live(summary: Summary) -> Summary:
     row["state"] = "running" if activity.open_calls or is_at_work else "idle"
     if row["state"] == "running" or is_unfinished:
         row["ended"] = None
-    if row["state"] == "running" and row["resolved"] is None and row["failure_from"] == "rule":
-        row["failure"] = row["failure_from"] = row["failure_evidence"] = row["rule_failure"] = None
     return replace(summary, row=row)
 
 

@@ -73,11 +73,11 @@ def turns(api: Api, name: str, count: int, loop_from: int, history: list[msgspec
         history += (msgspec.Raw(encode(each)) for each in SHAPES[api].echo(turn, result))
 
 
-def _write_run(job: tuple[Path, int]) -> None:
-    root, number = job
+def _write_run(job: tuple[Path, int, int]) -> None:
+    root, number, calls = job
     chance = random.Random(number)
     task, (harness, model) = number // 9, divmod(number % 9, 3)
-    calls = 20 + number * 37 % 128 - (number % 9 == 0 and number < 1692)  # 150,000 in all
+    calls = calls or 20 + number * 37 % 128 - (number % 9 == 0 and number < 1692)  # 150,000 in all
     loop_from = chance.randrange(calls) if chance.random() < 0.15 else calls
     api = list(SHAPES)[harness]
     history = opening(api, code(harness, 8000), code(f"task {task}", 2000))
@@ -89,9 +89,9 @@ def _write_run(job: tuple[Path, int]) -> None:
         writer.grade("benchmark", chance.random() < ease)
 
 
-def generate(root: Path, runs: int) -> None:
+def generate(root: Path, runs: int, calls_each: int = 0) -> None:
     """With its index, as a proxy would leave it."""
     root.mkdir()
     with pools.for_runs() as pool:
-        list(pool(_write_run, [(root, number) for number in range(runs)]))
+        list(pool(_write_run, [(root, number, calls_each) for number in range(runs)]))
     index.refresh(root)

@@ -94,8 +94,8 @@ def model_command(owner: str = "mock") -> list[str]:
     return [sys.executable, "-m", "benchmarks.servers", "model", "{port}", owner]
 
 
-def seamtap_command(upstream: str) -> list[str]:
-    return [sys.executable, "-m", "seamtap", "proxy", "--upstream", upstream, "--port", "{port}", "--out", "{folder}"]
+def seamtap_command(upstream: str, option: str = "--upstream") -> list[str]:
+    return [sys.executable, "-m", "seamtap", "proxy", option, upstream, "--port", "{port}", "--out", "{folder}"]
 
 
 def relay_command(upstream: str) -> list[str]:

@@ -16,14 +16,14 @@ from typing import NamedTuple
 from benchmarks.rig import Report
 
 ROUNDS = 3
-_BASELINE = """import orjson, pathlib, sys
+BASELINE = """import orjson, pathlib, sys
 for path in pathlib.Path(sys.argv[1]).glob("*/*.jsonl"):
     for line in path.read_bytes().splitlines():
         orjson.loads(line)
 """
-_GENERATE = """import pathlib, sys
+GENERATE = """import pathlib, sys
 from benchmarks.paper_set import generate
-generate(pathlib.Path(sys.argv[1]), int(sys.argv[2]))
+generate(pathlib.Path(sys.argv[1]), *map(int, sys.argv[2:]))
 """
 
 
@@ -54,7 +54,7 @@ def measure(root: Path) -> dict[str, Cost]:
     costs: dict[str, list[Cost]] = {"orjson, one core": [], "first analyze": [], "repeated analyze": [], "check": []}
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as cache:
-            commands = [("-c", _BASELINE, root), analyze, analyze, ("-m", "seamtap", "check", root)]
+            commands = [("-c", BASELINE, root), analyze, analyze, ("-m", "seamtap", "check", root)]
             for rounds, command in zip(costs.values(), commands, strict=True):
                 rounds.append(timed(*command, cache=cache))
     if len({cost.output for name in ("first analyze", "repeated analyze") for cost in costs[name]}) > 1:
@@ -71,7 +71,7 @@ def main() -> None:
         for runs in (180, 1800):
             root = Path(sys.argv[1] if sys.argv[1:] else scratch) / f"paper-{runs}"
             if not root.exists():
-                timed("-c", _GENERATE, root, str(runs))
+                timed("-c", GENERATE, root, str(runs))
             found[runs] = costs = measure(root)
             (row,) = json.loads(costs["first analyze"].output)
             size = sum(path.stat().st_size for path in root.glob("*/*.jsonl")) / 1e9

@@ -17,10 +17,10 @@ from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.records import MAX_BODY_BYTES
 from seamtap.recordings.tomlfile import Place, TomlFile
 
-Count = Annotated[int, Meta(ge=0)]
-Port = Annotated[int, Meta(ge=0, le=65535)]
-Span = Annotated[float, Meta(ge=0, le=1e5)]
-Labels = dict[str, str | int | bool]
+_Allowed = Annotated[int, Meta(ge=0)]
+_Port = Annotated[int, Meta(ge=0, le=65535)]
+_Age = Annotated[float, Meta(ge=0, le=1e5)]
+_LabelTable = dict[str, str | int | bool]
 _USER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,47}")  # without the + that ends it in a run's name
 _EMPTY_KEY = hashlib.sha256().hexdigest()
 
@@ -35,28 +35,28 @@ class _Upstream(Struct):
 class _User(Struct):
     name: str
     key_sha256: str
-    labels: Labels = {}
-    daily_tokens: Count | None = None
+    labels: _LabelTable = {}
+    daily_tokens: _Allowed | None = None
 
 
 class _Gateway(Struct):
     out: str = "runs"
     host: str | None = None
-    port: Port | None = None
+    port: _Port | None = None
     admin_host: str | None = None
-    admin_port: Port | None = None
+    admin_port: _Port | None = None
     timezone: str | None = None
-    keep_text_days: Span | None = None
-    compress_after_minutes: Span | None = None
-    max_calls: Count | None = None
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    keep_text_days: _Age | None = None
+    compress_after_minutes: _Age | None = None
+    max_calls: _Allowed | None = None
+    max_tokens: _Allowed | None = None
+    max_completion_tokens: _Allowed | None = None
     refusal_status: Annotated[int, Meta(ge=400, le=599)] | None = None
     max_body_mb: Annotated[int, Meta(ge=1, le=MAX_BODY_BYTES >> 20)] | None = None
     max_in_flight_mb: Annotated[int, Meta(ge=1)] | None = None
     fsync: bool | None = None
     exclusive_server: bool | None = None
-    labels: Labels = {}
+    labels: _LabelTable = {}
     upstreams: list[_Upstream] = []
     users: list[_User] = []
 
@@ -89,7 +89,7 @@ def read_config(path: Path) -> dict[str, Any]:
     return given
 
 
-def _labels(file: TomlFile, labels: Labels, place: Place) -> dict[str, str]:
+def _labels(file: TomlFile, labels: _LabelTable, place: Place) -> dict[str, str]:
     for key in labels:
         if not key.strip() or "," in key or "=" in key or key == "user":
             why = "the proxy sets this label itself" if key == "user" else "a label needs a name with no , or ="

@@ -21,7 +21,8 @@ _PRODUCTS = {
 # These send only their library's User-Agent, so they are known by how their system prompts start.
 _OPENINGS = {
     "aider": rb"Act as an expert (?:software developer|code analyst|architect engineer)"
-    rb"|You are an expert software engineer that generates concise|\*Briefly\* summarize this partial",
+    rb"|You are an expert software engineer that generates concise|\*Briefly\* summarize this partial"
+    rb"|You are an expert on the AI coding tool called Aider",
     "openhands": rb"You are OpenHands",
     "mini-swe-agent": rb"You are a helpful assistant that can interact (?:multiple times )?with a computer",
 }

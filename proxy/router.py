@@ -1,7 +1,6 @@
 """Which of several servers gets a call: one that has its model, and the same one for a whole conversation."""
 
 import asyncio
-import contextlib
 import hashlib
 import time
 from collections import OrderedDict
@@ -101,6 +100,7 @@ class Router:
             if (last := self._chosen.get(key)) and last in able and (last.is_up or not able[0].is_up):
                 able.sort(key=lambda each: each is not last)
             self._remember(key, able[0])
+        else:
             self._remember((run, model, b""), able[0])
         self._remember((run, None, b""), able[0])  # for what names no model, such as fetching a stored response
         return able
@@ -119,11 +119,9 @@ class Router:
 
 
 def opening_of(body: bytes, members: dict[str, Member]) -> bytes:
-    """The first thing that its user said. Empty if the history is on the server, which then must not change."""
-    history = members.get("messages") or members.get("input")
-    if history and "previous_response_id" not in members and body.startswith(b"[", history.start):
-        with contextlib.suppress(ValueError):
-            for start, end in jsonspans.elements(body, history.start, history.end)[:8]:
-                if (message := read_message(as_object(parse(body[start:end])))).role == "user":
-                    return hashlib.sha256(message.text.encode(errors="replace")).digest()
+    """The first thing that its user said. Empty for Responses, whose calls may rest on what a server stored."""
+    if (history := members.get("messages")) and body.startswith(b"[", history.start):
+        for start, end in jsonspans.elements(body, history.start, history.end)[:8]:
+            if (message := read_message(as_object(parse(body[start:end])))).role == "user":
+                return hashlib.sha256(message.text.encode(errors="replace")).digest()
     return b""

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
+import platform
 import resource
 import signal
 import socket
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 _SNAPSHOT_SECONDS = 60
 _RELIST_SECONDS = 15
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 Reread = Callable[[], tuple[Settings, dict[str, str]]]  # the settings and the labels
 
 
@@ -67,6 +70,13 @@ def _allow_many_connections() -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _give_large_buffers_back() -> None:
+    # Left to itself, glibc keeps a freed image's memory for each thread that once held one.
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in ((_MMAP_THRESHOLD, 2 << 20), (_TRIM_THRESHOLD, 4 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 class _Service:
@@ -176,6 +186,7 @@ async def serve(
     `admin` is the admin port's host and number. With `reread`, SIGHUP calls that for new settings.
     """
     _allow_many_connections()
+    _give_large_buffers_back()
     async with contextlib.AsyncExitStack() as stack:
         listening = stack.enter_context(bind(host, port))
         admin_socket = stack.enter_context(bind(*admin, "--admin-port")) if admin else None

@@ -157,7 +157,7 @@ class _Index:
         progress = self._progress(name)
         if files == progress.files and (not progress.has_calls_in_flight or is_held(folder)):
             return
-        is_live, had_calls_in_flight = is_held(folder), progress.has_calls_in_flight
+        is_live = is_held(folder)
         if not _only_grew(wire, progress, files):
             self.forget(name)
             progress = _Progress()
@@ -175,11 +175,10 @@ class _Index:
                 )
         progress.files = files
         self._db["calls"].insert_all(rows.values(), replace=True)
-        live_from = progress.tally.live_from if is_live else progress.last_call + 1
-        progress.has_calls_in_flight = any(call >= live_from for call in progress.tally.unanswered)
-        if had_calls_in_flight or live_from > 1:
-            lost = "UPDATE calls SET outcome = 'lost' WHERE run = ? AND call < ? AND outcome = 'in_flight'"
-            self._db.execute(lost, [name, live_from])
+        progress.has_calls_in_flight = is_live and bool(progress.tally.unanswered - progress.tally.lost)
+        lost = "UPDATE calls SET outcome = 'lost' WHERE run = ? AND outcome = 'in_flight' AND call BETWEEN ? AND ?"
+        for span in [(call, call) for call in progress.tally.lost] if is_live else [(1, progress.last_call)]:
+            self._db.execute(lost, [name, *span])
         self._db["runs"].insert(picked(run_columns(read_run(folder, calls=False), progress.tally), _RUNS), replace=True)
         self._db["progress"].insert({"run": name, "state": msgspec.json.encode(progress).decode()}, replace=True)
 

@@ -209,8 +209,8 @@ def read_run(folder: str | os.PathLike[str], *, calls: bool = True) -> Run:
     was_held = calls and is_held(folder)
     run = load_run(folder, [path.name for path in files if calls or path.name != names.WIRE])
     run.is_live = calls and run.end is None and (was_held or is_held(folder))
-    for call in run.calls[run.tally.live_from - 1 :] if run.is_live else ():
-        call.is_in_flight = call.response is None
+    for call in run.calls if run.is_live else ():
+        call.is_in_flight = call.response is None and call.number not in run.tally.lost
     return run
 
 

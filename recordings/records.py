@@ -110,7 +110,7 @@ class Request(Line, tag="request"):
     pool: list[Blob] = []
     stands_for: Count = 1  # an imported step may sum up several calls
     upstream: str | None = None  # the server chosen for it, where there were several
-    after_restart: bool = False  # so no earlier call that lacks a response is still in flight
+    lost: list[Count] = []  # earlier calls that lack a response, and are no longer in flight
 
 
 class Response(Line, tag="response"):

@@ -34,11 +34,11 @@ class Tally(Struct):
     pending: dict[str, int] = {}  # the calls whose responses go on in the background, by those responses' ids
     gone: tuple[int, int, int] = (0, 0, 0)  # the calls, prompt and completion tokens that its file has lost
     written: int = 0  # to the server's cache
-    live_from: int = 1  # the first call of its latest writer, if an earlier one left calls unanswered
+    lost: set[int] = set()  # calls that are known to get no response
 
     def add(self, record: Record) -> None:
-        if isinstance(record, Request) and record.after_restart:
-            self.live_from = record.call
+        if isinstance(record, Request) and record.lost:
+            self.lost.update(record.lost)
         if isinstance(record, Request) and record.api != "other":
             self.calls += record.stands_for
             self.unmetered_calls += 1

@@ -138,7 +138,7 @@ class RunWriter:
         self._start: Start | None = None
         self._has_own_id, self._is_closed = run_id is not None, False
         self._open(run_id)
-        self._follows_a_crash = bool(self._state.unanswered)
+        self._lost = sorted(self._state.unanswered.keys() - self.tally.lost)  # for the next request to name
 
     def _open(self, run_id: str | None) -> None:
         make_private_folder(self.folder.parent)
@@ -171,6 +171,7 @@ class RunWriter:
                 return None
             run_id, before = self.run_id, self.tally
             self._wire.close()
+            self._lost = []  # another file may give those numbers to other calls
             aside = starting_afresh(self.folder, lambda: self._reopen(run_id if self._has_own_id else None))
             calls, *tokens = (max(0, was - left) for was, left in zip(before.used, self.tally.used, strict=True))
             calls -= len(before.unanswered - self.tally.unanswered)  # those in flight will be recorded again
@@ -217,18 +218,22 @@ class RunWriter:
 
     def request(self, record: Request) -> None:
         """Write a request whose bodies came from `self.pool`, with the slices they added."""
-        record.pool, record.after_restart = self.pool.unwritten, record.after_restart or self._follows_a_crash
+        record.pool, record.lost = self.pool.unwritten, record.lost or self._lost
         try:
             self._wire.append(record)
         except BaseException:
             self.pool.roll_back()
             raise
         self.pool.commit()
-        self._follows_a_crash = False
+        self._lost = []
         self._state.add(record)
 
     def response(self, record: Response | Late | Loss | Derived) -> None:
-        self._append(record)
+        try:
+            self._append(record)
+        except OSError:
+            self._lost += [record.call] if isinstance(record, Response) else []
+            raise
 
     def _append(self, record: Record) -> None:
         self._state.add(record)  # a response's tokens were spent even if the write fails

@@ -5,8 +5,9 @@ import json
 from types import MappingProxyType
 
 from seamtap.proxy.exchange import Exchange
-from seamtap.recordings import read_run
+from seamtap.recordings import jsonspans, read_run
 from seamtap.recordings.chain import SEAL_SIZE, link
+from seamtap.recordings.codings import decode_body
 from seamtap.recordings.dialects import api_of
 from seamtap.recordings.meter import request_fields
 from seamtap.recordings.records import Request, now
@@ -21,9 +22,9 @@ def as_bytes(body):
 def add_call(writer, request, response, path=CHAT, status=200, end="finished", headers=None, seconds=0.1):
     """`response` is None for a call that was lost."""
     body = as_bytes(request)
-    stored, members = writer.pool.store(body)
+    stored, plain = writer.pool.store(body)[0], decode_body(body, (headers or {}).get("content-encoding", ""), 1 << 27)
     record = Request(writer.next_call, now(), "POST", path, api_of("POST", path), headers or {}, stored)
-    record.model, record.stream = request_fields(body, members)
+    record.model, record.stream = request_fields(plain, jsonspans.members(plain) or {})
     writer.request(record)
     if response is not None:
         response = as_bytes(response)

@@ -229,9 +229,9 @@ def start_proxy(labels=None, **given):
 
 
 @contextlib.contextmanager
-def spawn(*arguments, log=subprocess.DEVNULL, **options):
+def spawn(*arguments, log=subprocess.DEVNULL, program=SEAMTAP, **options):
     """A real `seamtap proxy` or `seamtap replay` process, on a free port."""
-    command = [*SEAMTAP, *map(str, arguments), "--port", "0"]
+    command = [*program, *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, **options) as process:
         try:
             client = Client(re.search(r"http://[^/]+", process.stdout.readline())[0])

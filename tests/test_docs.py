@@ -1,7 +1,6 @@
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,8 @@ import pytest
 
 from seamtap.cli import main
 from tests.builders import make_run
-from tests.support import ROOT, seamtap
+from tests.gateway import free_port
+from tests.support import ROOT, eventually, seamtap
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -36,13 +36,8 @@ def test_the_python_examples_run(upstream, tmp_path, monkeypatch, capsys):
     assert "greeting {'task': 'greet'} True" in capsys.readouterr().out
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as finder:
-        return str(finder.getsockname()[1])
-
-
 GUIDES = {
-    "docs/teams.md": ["discount: ", "resolved", "monday", "OK: "],
+    "docs/teams.md": ["discount: ", "resolved", "first+monday", "has been blocked", '"status": "ok"', "Forgot", "OK: "],
     "docs/auditing.md": ["holds: tokens cell=no_s6 is 4.4k", "holds: rate model=X", "excluded: naive.1"],
     "docs/ablations.md": ["s3: With it, the rate is 100 points higher", "with_stall_stop"],
 }
@@ -52,20 +47,28 @@ GUIDES = {
 def test_a_guide_works_as_written(guide, tmp_path, stack):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / ".venv").symlink_to(sys.prefix)
-    ports, script = {port: free_port() for port in ("8010", "8800")}, "set -e\n"
+    ports, script = {port: str(free_port()) for port in ("8010", "8800", "8802")}, "set -e\n"
+    servers = []
     for block in blocks(guide, "sh"):
         block = re.sub("|".join(ports), lambda found: ports[found[0]], block)
         if "terminal; leave it running" not in block:
             script += block
             continue
+        script += f"touch {tmp_path}/wanted; while [ -e {tmp_path}/wanted ]; do sleep 0.05; done\n"
+        servers.append(block)
+    said = stack.enter_context((tmp_path / "said").open("w"))
+    reader = stack.enter_context(subprocess.Popen(["bash", "-c", script], cwd=tmp_path, stdout=said, stderr=said))
+    stack.callback(reader.kill)
+    for block in servers:  # each is started when the reader gets to it
+        eventually(lambda: (tmp_path / "wanted").exists() or reader.poll() is not None, 120)
         server = stack.enter_context(
             subprocess.Popen(f"exec {block}", shell=True, cwd=tmp_path, stdout=subprocess.PIPE)
         )
         stack.callback(server.terminate)
         assert b"http://" in server.stdout.readline()
-    done = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert [words for words in GUIDES[guide] if words not in done.stdout + done.stderr] == []
+        (tmp_path / "wanted").unlink(missing_ok=True)
+    assert reader.wait() == 0, Path(said.name).read_text()
+    assert [words for words in GUIDES[guide] if words not in Path(said.name).read_text()] == []
 
 
 def test_the_questions_of_the_analysis_page_are_answered(out, monkeypatch):

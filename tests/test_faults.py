@@ -90,7 +90,7 @@ def test_a_client_that_leaves_an_unstreamed_call_stops_the_server(upstream, prox
     upstream.answer = lambda served: served.wait_for_hangup()
     connection = proxied().send(ask())
     eventually(lambda: upstream.seen)
-    assert read_run(out / "default").call(1).outcome == "lost"  # on disk before it was forwarded
+    assert read_run(out / "default").call(1).outcome == "in_flight"  # on disk before it was forwarded
     hang_up(connection)
     eventually(lambda: upstream.hangups)
     assert (recorded(out).outcome, recorded(out).response.status) == ("client_aborted", None)

@@ -34,7 +34,8 @@ def test_an_agent_gets_what_it_got_directly_or_through_another_proxy(upstream, p
     original, server = converse(client), replaying()
     assert converse(server) == original
     assert converse(proxied(upstream=server.url, out=tmp_path / "again")) == original
-    assert rows("runs", tmp_path / "again") == rows("runs", out)
+    timeless = dict.fromkeys(("started", "last_call"))
+    assert [row | timeless for row in rows("runs", tmp_path / "again")] == [row | timeless for row in rows("runs", out)]
     assert len(upstream.seen) == len(answers)
 
 

@@ -111,7 +111,7 @@ def activity_of(run: Run, behaviour: Trace, totals: RunTotals) -> Activity:
         spending=_spending(run, behaviour, totals),
         last_active=moment.timestamp() + seconds if moment else None,
         is_open=run.end is None,
-        open_calls=sum(call >= run.tally.live_from for call in run.tally.unanswered),
+        open_calls=len(run.tally.unanswered - run.tally.lost),
         timezone=zone if isinstance(zone, str) else None,
     )
 

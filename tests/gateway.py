@@ -1,0 +1,114 @@
+"""A team's proxy as a real process, with its file, and servers that keep their own totals."""
+
+import contextlib
+import hashlib
+import re
+import signal
+import socket
+import sys
+import threading
+from collections import Counter
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.studies import toml
+from tests.support import Client, Upstream, ask, completion, eventually, spawn, usage
+
+# The proxy, living some seconds in the past.
+EARLIER = """import datetime, sys, time, types
+from seamtap.recordings import records
+ago, clock = float(sys.argv.pop(1)), time.time
+time.time = lambda: clock() - ago
+records.datetime = types.SimpleNamespace(now=lambda zone: datetime.datetime.fromtimestamp(time.time(), zone))
+from seamtap.cli import main
+main()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as finder:
+        return finder.getsockname()[1]
+
+
+def key_of(user):
+    return f"the-key-of-{user}"
+
+
+def user(name, **more):
+    return {"name": name, "key_sha256": hashlib.sha256(key_of(name).encode()).hexdigest(), **more}
+
+
+def signed(name, **headers):
+    return {
+        "authorization": f"Bearer {key_of(name)}",
+        **{key.replace("_", "-"): value for key, value in headers.items()},
+    }
+
+
+class Server(Upstream):
+    """It has these models, and counts as vLLM does."""
+
+    def __init__(self, *models):
+        super().__init__()
+        self.models, self.totals, self.lock = list(models), Counter(), threading.Lock()
+        self.answer = lambda served: self.count(10, 2) or served.send(completion() | {"usage": self.USAGE})
+
+    USAGE = usage(10, 2, prompt_tokens_details={"cached_tokens": 4})
+
+    def count(self, prompt, generated):
+        with self.lock:
+            self.totals.update(prompt=prompt, generation=generated)
+
+    def dispatch(self, served):
+        if served.path == "/v1/models":
+            return served.send({"data": [{"id": name, "owned_by": "vllm"} for name in self.models]})
+        if served.path == "/metrics":
+            lines = (f"vllm:{kind}_tokens_total {self.totals[kind]}" for kind in ("prompt", "generation"))
+            return served.send("\n".join(lines).encode())
+        if served.path == "/version":
+            return served.send({"version": "0.32.0"})
+        super().dispatch(served)
+
+
+class Gateway:
+    def __init__(self, folder, *servers, **settings):
+        self.file, self.log, self.out = folder / "gateway.toml", folder / "log", folder / "runs"
+        self.settings = {"admin_port": free_port(), "upstreams": [{"url": each.url} for each in servers], **settings}
+        self.admin = Client(f"http://127.0.0.1:{self.settings['admin_port']}")
+        self.write()
+
+    def write(self, **changes):
+        self.settings |= changes
+        self.file.write_text("".join(f"{key} = {toml(value)}\n" for key, value in self.settings.items()))
+
+    @contextlib.contextmanager
+    def running(self, *flags, seconds_ago=0):
+        program = [sys.executable, "-c", EARLIER, str(seconds_ago)]
+        with (
+            self.log.open("a") as log,
+            spawn("proxy", "--config", self.file, "--quiet", *flags, log=log, program=program) as self.client,
+        ):
+            yield self
+
+    def call(self, name, model="m", path="", text="hi", **headers):
+        return self.client.post(ask(text, model=model), f"{path}/v1/chat/completions", signed(name, **headers))
+
+    def reload(self):
+        """Returns what the proxy said of it."""
+        before = len(self.log.read_text())
+        self.client.process.send_signal(signal.SIGHUP)
+        return eventually(lambda: re.search(r".*(reloaded|stay as they were).*\n", self.log.read_text()[before:]))[0]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.admin.get("/metrics").body.decode())
+        samples = [each for family in families for each in family.samples if each.name == f"seamtap_{name}"]
+        return sum(each.value for each in samples if each.labels.items() >= labels.items())
+
+
+def everything_in(*folders):
+    from seamtap.recordings.compressed import zstd
+
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    return b"".join(
+        zstd.decompress(path.read_bytes()) if path.suffix == ".zst" else path.read_bytes() for path in files
+    )
