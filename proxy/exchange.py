@@ -12,6 +12,7 @@ from seamtap.recordings.redact import safe_headers
 from seamtap.recordings.sse import ServerEvent
 
 _SKIM_BYTES = 1 << 17
+_EDGE_BYTES = 600  # enough for the events that open or end a stream
 
 
 class Exchange:
@@ -72,15 +73,22 @@ class Exchange:
         if self._skimmed:
             data, self._skimmed = b"".join(self._skimmed), []
             self._body.add(data)
-            self.meter.feed(data)
+            self.meter.skip(data)
 
     def feed(self, data: bytes) -> bytes:
         """Take bytes from the server. Returns those that are ready for the client."""
         self.catch_up()
         if self._body.size + len(data) > self._limit:
             raise TooLarge(f"the body is over {self._limit:,} bytes")
-        if not data:
-            return b""
+        if len(data) > 4 * _EDGE_BYTES and self._by_event:  # many events at once, whose middle may be skimmed
+            start, end = data.find(b"}\n\n", _EDGE_BYTES) + 3, data.rfind(b"}\n\n", 0, -_EDGE_BYTES) + 3
+            if _EDGE_BYTES < start < end:
+                ready, middle = self._read(data[:start]), data[start:end]
+                return ready + (self.skim(middle) or self._read(middle)) + self._read(data[end:])
+        return self._read(data) if data else b""
+
+    def _read(self, data: bytes) -> bytes:
+        self.catch_up()
         self._body.add(data)
         events = self.meter.feed(data)
         self._last_byte = self._clock()

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from seamtap.recordings.codings import Decoder, is_identity, is_known
 from seamtap.recordings.dialects import METER_VERSION, dialect_for
+from seamtap.recordings.dialects.condensing import condensed
 from seamtap.recordings.jsonspans import Member, member_value
 from seamtap.recordings.jsonvalues import as_text, well_formed
 from seamtap.recordings.records import MAX_BODY_BYTES, Api, Ending, Outcome, Request
@@ -32,7 +33,7 @@ class Meter:
         version: int = METER_VERSION,
     ) -> None:
         self.version, self.dialect = version, dialect_for(api, version)
-        self._status = status
+        self._api, self._status = api, status
         self._failed = status is not None and status >= 400
         coding, kind = headers.get("content-encoding", ""), headers.get("content-type", "").lower()
         self._reads = (api != "other" or self._failed) and is_known(coding)
@@ -51,6 +52,13 @@ class Meter:
             self._plain.append(data)
             return []
         return self._read(self._splitter.feed(data))
+
+    def skip(self, data: bytes) -> None:
+        """As `feed`, for whole events that nobody needs one by one."""
+        if self._api == "chat" and self.dialect.model and self.is_between_events and (events := condensed(data)):
+            self._read(events)
+        else:
+            self.feed(data)
 
     @property
     def is_between_events(self) -> bool:

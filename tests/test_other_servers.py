@@ -279,11 +279,34 @@ def test_skimming_and_condensing_give_what_reading_each_event_gives(stream, dice
             sent.append((exchange.feed(each) if ready is None else ready, exchange.is_closed, exchange.is_holding))
         results.append((sent, exchange.flush(), exchange.record("finished")))
     assert results[0] == results[1]
+    burst = Exchange(Request(1, None, "POST", "/", api, {}, None, edits=added), 1 << 24, lambda: 0.0)
+    burst.begin(200, {"content-type": "text/event-stream"})
+    assert burst.feed(b"".join(events)) + burst.flush() == b"".join(each[0] for each in sent) + results[0][1]
+    assert burst.record("finished") == results[0][2]
     if short := SHORTCUTS[api](b"".join(events)):
         meter = Meter(api, 200, {"content-type": "text/event-stream"})
         for each in short:
             meter.dialect.read_event(each)
         assert meter.fields("finished") == read(api, events)
+
+
+ODD_CHUNKS = [
+    *(
+        event({"choices": [{"index": 0, "delta": {"tool_calls": [{"index": 0, "function": {"arguments": each}}]}}]})
+        for each in ("{}", "{", '"a": 1', "}")
+    ),
+    *(delta("a", usage=each) for each in (None, ZERO, usage(0, 3), usage(5, 1), usage(5, 2))),
+    delta("b", x_groq={"usage": usage(7, 7)}),
+    event({"choices": [{"index": 0, "delta": {"content": "c"}, "usage": usage(8, 8)}]}),
+]
+
+
+@given(st.lists(st.sampled_from(ODD_CHUNKS), min_size=2, max_size=6))
+def test_the_proxy_merges_no_chunk_that_says_more_than_its_text(chunks):
+    meter = Meter("chat", 200, {"content-type": "text/event-stream"})
+    meter.feed(first := delta("first", model="m"))
+    meter.skip(b"".join(chunks))
+    assert meter.fields("finished") == read("chat", [first, *chunks])
 
 
 @pytest.mark.parametrize(("api", "body"), STREAMS[:3])

@@ -1,6 +1,8 @@
 """A stored stream as a few events, in place of one for each token. `check` reads millions of them.
 
-This is a shortcut only. Where it gives nothing, or anything but the recorded fields, the stream is read event by event.
+This is a shortcut only. Where it gives nothing, the stream is read event by event, and so it is by `check` where it
+gives anything but the recorded fields. The proxy uses it for the middle of a chat stream, so whatever a dialect might
+read in a chunk, other than its text, must keep that chunk from being merged.
 """
 
 from itertools import groupby
@@ -41,6 +43,7 @@ class _Choice(Struct, gc=False):
     delta: _Delta
     finish_reason: str | None = None
     text: None = None
+    usage: None = None
 
 
 class _Usage(Struct, gc=False):
@@ -51,6 +54,7 @@ class _Chunk(Struct, gc=False):
     choices: tuple[_Choice, ...]
     usage: _Usage | None = None
     error: None = None
+    x_groq: None = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -58,14 +62,15 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 def condensed(body: bytes) -> list[ServerEvent] | None:
     """Each stretch of chunks that only add to one text becomes its last chunk, with all of that text."""
-    if not (body.startswith(b"data: {") and body.endswith(_END)) or len(body) > _MAX_BYTES or b"\r" in body:
+    end_of_body = _END if body.endswith(_END) else b"\n\n"
+    if not (body.startswith(b"data: {") and body.endswith(end_of_body)) or len(body) > _MAX_BYTES or b"\r" in body:
         return None
-    lines = body[6 : -len(_END)].split(b"\n\ndata: ")
+    lines = body[6 : -len(end_of_body)].split(b"\n\ndata: ")
     try:
         chunks = list(map(_decode, lines))
     except (ValueError, RecursionError):
         return None
-    if body.count(b"\n") != 2 * len(lines) + 2:
+    if body.count(b"\n") != 2 * len(lines) + 2 * (end_of_body is _END):
         return None
     kinds, texts = _additions(chunks)
     events, start = [], 0
@@ -80,7 +85,7 @@ def condensed(body: bytes) -> list[ServerEvent] | None:
             else:
                 delta["tool_calls"][0]["function"]["arguments"] = text
         start = end
-    return [*events, read_event(_END[2:])]
+    return [*events, read_event(_END[2:])] if end_of_body is _END else events
 
 
 def _additions(chunks: list[_Chunk]) -> tuple[list[tuple[str | int, int, bool] | None], list[str]]:
@@ -105,7 +110,8 @@ def _additions(chunks: list[_Chunk]) -> tuple[list[tuple[str | int, int, bool] |
             if delta.content or len(delta.tool_calls) > 1 or call.id or call.function.name:
                 continue
             field, text = call.index, call.function.arguments
-        if text:
+            text = None if text and text[0] == "{" else text  # it may start the arguments over again
+        if text and (chunk.usage is None or chunk.usage.prompt_tokens > 0):
             kinds[place], texts[place] = (field, choice.index, chunk.usage is None), text
     return kinds, texts
 
