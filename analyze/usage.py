@@ -16,7 +16,7 @@ from seamtap.analyze.summary import Summary
 from seamtap.recordings.columns import Basis, Column, Unit, columns_of, picked
 from seamtap.recordings.days import QUARTER_SECONDS, quarter_of
 from seamtap.recordings.rows import ChargedTokens, GradedRun, ServerCounts, Totals
-from seamtap.recordings.tally import add_known, cost_in_millionths
+from seamtap.recordings.tally import cost_in_millionths
 
 PERIODS: dict[str, Callable[[date], str]] = {
     "day": date.isoformat,
@@ -95,7 +95,10 @@ def _row(labels: dict[str, str | None], spent: _Spent, prices: Mapping[str, Pric
     cached, counted = total(each.cached for _, each in spent), sum(each.cache_counted for _, each in spent)
     # Calls that a file has lost, or that an import leaves out, may belong to any of their run's rows.
     lacks_calls = any(run.row["lower_bound"] and not run.row["unmetered_calls"] for run in runs)
-    is_bound = lacks_calls or any(each.unmetered for _, each in spent)
+    is_partly_split = (prompt, completion) != (None, None) and any(
+        each.stated_tokens and None in (each.prompt, each.completion) for _, each in spent
+    )
+    is_bound = lacks_calls or is_partly_split or any(each.unmetered for _, each in spent)
     costs, unpriced = [], set()
     for run, each in spent if prices else ():
         if not (
@@ -114,7 +117,7 @@ def _row(labels: dict[str, str | None], spent: _Spent, prices: Mapping[str, Pric
         "completion_tokens": completion,
         "cached_tokens": cached,
         "cache_write_tokens": total(each.written for _, each in spent),
-        "tokens": add_known(prompt, completion),
+        "tokens": total(each.tokens for _, each in spent),
         "lower_bound": is_bound,
         "cache_share": cached / counted if counted and cached is not None and cached <= counted else None,
         "cost": math.fsum(costs) / 1e6 if costs else None,
@@ -129,7 +132,7 @@ def top(runs: Sequence[Summary], now: datetime) -> list[TopRow]:
     for run in runs:
         recent = [each for each in run.activity.spending if (each.quarter or 0) >= since]
         if recent or run.row["state"] != "ended":
-            tokens = total(add_known(each.prompt, each.completion) for each in recent) if recent else 0
+            tokens = total(each.tokens for each in recent) if recent else 0
             rows.append(cast(TopRow, picked({**run.row, "recent_tokens": tokens}, TOP_COLUMNS)))
     order = ("running", "idle", "ended")
     return sorted(rows, key=lambda row: (order.index(row["state"]), -(row["recent_tokens"] or 0), row["run"]))

@@ -34,9 +34,11 @@ def tidy(root: Path, keep_text_days: float | None, compress_after_minutes: float
     if keep_text_days is not None and run_folders(root):
         damage: list[str] = []
         runs = summarize_set(root, on_damage=lambda folder, error: damage.append(f"{folder.name}: {error}"))
-        old = forgetting.older_than(runs, now() - timedelta(keep_text_days))
+        forgetting.finish_interrupted(root)
+        old = forgetting.older_than(runs, before := now() - timedelta(keep_text_days))
         folders = [root / run.name for run in old if run.row["derived"] != "counts_only"]
-        problems = forgetting.forget([each for each in folders if not (each / names.CLAIMS).exists()], keep_counts=True)
+        unpublished = [each for each in folders if not (each / names.CLAIMS).exists()]
+        problems = forgetting.forget(unpublished, keep_counts=True, unless_used_since=before)
         yield from (f"a run keeps its text for now: {each}" for each in [*damage, *problems.values()])
     if compress_after_minutes is not None:
         long_ago = time.time() - compress_after_minutes * 60

@@ -104,7 +104,7 @@ def test_usage_keeps_unknowns_and_damage_apart(table, out):
         (row["labels"]["day"] is None, row["calls"], row["tokens"], row["lower_bound"])
         for row in rows("usage", out, "--by", "day")
     ]
-    assert found[0] == (False, 2, 12, True) and found[1][:2] == (True, 7) and found[1][2] in (None, 100)
+    assert found == [(False, 2, 12, True), (True, 7, 100, False)]
     assert "no time are left out" in seamtap("usage", out, "--since", "1d").stderr
     for wrong in (["--by", "usr"], ["--since", "yesterday"], ["--until", "9999-12-31"], ["--timezone", "../x"]):
         seamtap("usage", out, *wrong, status=2)

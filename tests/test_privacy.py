@@ -132,6 +132,16 @@ def test_a_redacted_set_has_the_same_counts_and_none_of_the_secrets(leaky, tmp_p
     assert "is not empty" in seamtap("export", "redacted", leaky, "--out", shared, status=1).stderr
 
 
+def test_a_password_that_is_a_plain_word_goes_only_from_its_url(out, tmp_path):
+    with RunWriter(out, "a") as writer:
+        add_call(
+            writer, ask("The message is in db://me:message@host and db://me:pass123@host, so pass123"), completion()
+        )
+    seamtap("export", "redacted", out, "--out", tmp_path / "shared")
+    said = "The message is in db://me:REDACTED@host and db://me:REDACTED@host, so REDACTED"
+    assert read_run(tmp_path / "shared/a").call(1).request_json() == ask(said)
+
+
 def test_a_pattern_cannot_change_a_count(leaky, tmp_path):
     assert (
         "narrow it"
@@ -220,5 +230,5 @@ def test_a_killed_forget_leaves_the_old_run_or_the_new_one(leaky, step):
     command = [sys.executable, "-c", script, "forget", leaky, "--keep-counts", "--yes"]
     assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
     assert rows("usage", leaky) == before and bool(read_run(leaky / "a").derived) == (step == "clear")
-    seamtap("forget", leaky, "--keep-counts", "--yes")
+    seamtap("forget", leaky, "--where", "run=a", "--keep-counts", "--yes")
     assert rows("usage", leaky) == before and b"rich" not in everything_in(leaky)

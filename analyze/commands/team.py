@@ -161,6 +161,7 @@ def forget(
     before = moment_of(older_than, now(), zone_named(None)) if older_than else None
     places = {folder_name(each): each for each in RecordingSet(folder).folders}
     runs = select(read_summaries(folder), where)
+    forgetting.finish_interrupted(folder)
     runs = forgetting.older_than(runs, before) if before else runs
     runs = [run for run in runs if not (keep_counts and run.row["derived"] == "counts_only")]
     if not runs:

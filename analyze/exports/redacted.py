@@ -27,7 +27,12 @@ class Redaction:
 
     @cached_property
     def _known(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self.secrets, key=len, reverse=True))) or "(?!)")
+        # Only a URL's password can be a plain word, which elsewhere is just that word.
+        each = (
+            rf"(?<=:){secret}(?=@)" if re.fullmatch("[a-z_]{1,15}", secret) else re.escape(secret)
+            for secret in sorted(self.secrets, key=len, reverse=True)
+        )
+        return re.compile("|".join(each) or "(?!)")
 
     def __call__(self, text: str) -> str:
         found = sorted(

@@ -55,6 +55,11 @@ class Spending(Struct, array_like=True, gc=False):
     written: int | None = None
     unmetered: int = 0
     cache_counted: int = 0  # prompt tokens of the calls that reported their cached ones
+    stated_tokens: int | None = None  # an import's own total, which it may not split into prompt and completion
+
+    @property
+    def tokens(self) -> int | None:
+        return add_known(self.prompt, self.completion) if self.stated_tokens is None else self.stated_tokens
 
     def count(self, response: Response) -> None:
         self.prompt = add_known(self.prompt, response.prompt_tokens)
@@ -119,9 +124,20 @@ def activity_of(run: Run, behaviour: Trace, totals: RunTotals) -> Activity:
 def _spending(run: Run, behaviour: Trace, totals: RunTotals) -> list[Spending]:
     if totals["totals_from"] == "stated" or totals["calls"] is None:  # an import that has no calls of its own
         counts = totals["calls"], totals["prompt_tokens"], totals["completion_tokens"], totals["cached_tokens"]
-        is_whole = not totals["lower_bound"] and None not in counts[1:3]
         known = 0 if counts[3] is None else counts[1] or 0
-        return [Spending(None, run.labels.get("model"), None, None, *counts, None, int(not is_whole), known)]
+        return [
+            Spending(
+                None,
+                run.labels.get("model"),
+                None,
+                None,
+                *counts,
+                None,
+                int(totals["lower_bound"]),
+                known,
+                totals["tokens"],
+            )
+        ]
     fetched = defaultdict(list)
     for call in run.calls if any(call.response and call.response.settles for call in run.calls) else ():
         if call.response and call.response.settles:

@@ -44,16 +44,27 @@ def forget(folders: Sequence[Path], *, keep_counts: bool, unless_used_since: dat
         holding.ask_to_let_go(chosen)
         with replacing.drafts_in(root) as drafts:
             for folder in chosen:
+                bookmarks.drop(folder)
                 try:
                     _forget_one(folder, drafts, keep_counts, unless_used_since)
                 except RunLocked:
                     problems[folder] = f"{folder.name} is in use; try again, after `seamtap mark --block` if need be"
                 except (SeamtapError, OSError) as error:
                     problems[folder] = f"{folder.name}: {error}"
-                bookmarks.drop(folder)
-        Cache(root, "").drop(folder.name for folder in chosen)
-        index.scrub(root)
+            _leave_no_trace(root, [folder.name for folder in chosen])
     return problems
+
+
+def finish_interrupted(root: Path) -> None:
+    """A `forget` that was killed leaves its drafts, which may be the old run. Call it once the set has been read."""
+    if (root / names.DRAFTS).exists():
+        with replacing.drafts_in(root):
+            _leave_no_trace(root, [])
+
+
+def _leave_no_trace(root: Path, runs: list[str]) -> None:
+    Cache(root, "").drop(runs)
+    index.scrub(root)
 
 
 def _forget_one(folder: Path, drafts: Path, keep_counts: bool, unless_used_since: datetime | None) -> None:
