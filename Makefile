@@ -58,13 +58,13 @@ test-ray: .venv/.test .venv/.ray
 bench:
 	$(MAKE) --keep-going bench-proxy bench-rules bench-scale bench-gateway bench-soak
 
-bench-gateway: .venv/.test
+bench-gateway: .venv/.installed
 	$(BIN)/python -m benchmarks.gateway $(KEEP)
 
 bench-soak: .venv/.installed
 	$(BIN)/python -m benchmarks.soak $(MINUTES)
 
-bench-scale: .venv/.test
+bench-scale: .venv/.installed
 	$(BIN)/python -m benchmarks.scale $(KEEP); a=$$?; $(BIN)/python -m benchmarks.growing && exit $$a
 
 # REPO is a clone with a long history, such as sympy's. COMMIT is where to freeze it.

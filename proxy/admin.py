@@ -94,7 +94,7 @@ class Admin(Watcher):
         series = self._series[self._labels(sent.caller, sent.request.model, was_served)]
         series["prompt_tokens"].inc(response.prompt_tokens or 0)
         series["completion_tokens"].inc(response.completion_tokens or 0)
-        if response.cached_tokens is not None:
+        if response.cached_tokens is not None and response.cached_tokens <= (response.prompt_tokens or 0):
             series["cached_tokens"].inc(response.cached_tokens)
             series["cache_reported_tokens"].inc(response.prompt_tokens or 0)
         if response.settles:

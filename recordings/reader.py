@@ -269,7 +269,9 @@ def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainRe
         run.derived = record
     elif isinstance(record, Loss):
         what = "the file was deleted, replaced or cut short while it was being recorded"
-        run.warnings.append(f"{reader.name}, line {line}: it lacks {record.calls:,} earlier calls, because {what}")
+        run.warnings.append(
+            f"{reader.name}, line {line}: it lacks {record.calls:,} of its earlier calls, because {what}"
+        )
     elif isinstance(record, _OF_A_CALL):
         call = run.calls[record.call - 1] if 1 <= record.call <= len(run.calls) else None
         is_due = not isinstance(record, Response) or not record.settles or record.settles in run.tally.pending.values()

@@ -113,6 +113,9 @@ def starting_afresh(folder: Path, opening: Callable[[], None]) -> str | None:
         places = (folder.with_name(f"{folder.name[:110]}.{why}-{number}") for number in itertools.count(1))
         aside = folder.rename(next(place for place in places if not os.path.lexists(place)))
         opening()
+        with contextlib.suppress(SeamtapError):
+            if read_run(aside, calls=False).is_blocked:
+                add_mark(folder, Mark(now(), blocked=True))
         return f"{error}. That run was renamed to {aside.name}, and {folder.name} starts afresh."
     return None
 
@@ -171,8 +174,9 @@ class RunWriter:
                 return None
             run_id, before = self.run_id, self.tally
             self._wire.close()
-            self._lost = []  # another file may give those numbers to other calls
+            in_flight = {call: time for call, time in self._state.unanswered.items() if call not in before.lost}
             aside = starting_afresh(self.folder, lambda: self._reopen(run_id if self._has_own_id else None))
+            self._lost = [call for call, time in self._state.unanswered.items() if in_flight.get(call, False) != time]
             calls, *tokens = (max(0, was - left) for was, left in zip(before.used, self.tally.used, strict=True))
             calls -= len(before.unanswered - self.tally.unanswered)  # those in flight will be recorded again
             if self.run_id == run_id and calls > 0:

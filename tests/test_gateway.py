@@ -253,6 +253,9 @@ def test_the_admin_port_counts_what_happened_under_bounded_labels(tmp_path, stac
     assert [gateway.metric(name) for name in counts] == [70, 700, 280, 70, 1]
     assert gateway.client.get("/metrics", signed("a")).body.startswith(b"vllm:")  # the server's, and not the proxy's
     assert gateway.admin.post(ask()).status == 404 and len(server.seen) == 70
+    server.USAGE = server.USAGE | {"prompt_tokens_details": {"cached_tokens": 900}}  # more than the prompt
+    assert gateway.call("a", path="/r/job").status == 200 and gateway.metric("cached_tokens_total") == 280
+    seamtap("mark", gateway.out / "a+job", "--label", "user=b", status=2)
     (gateway.out / "a+jammed").touch()
     assert gateway.call("a", path="/r/jammed").status == 503
     assert (gateway.admin.get("/health").status, gateway.metric("recording_faults_total", user="a")) == (503, 1)

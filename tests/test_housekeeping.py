@@ -101,7 +101,7 @@ def test_an_agent_that_deletes_its_recording_gets_no_new_budget_and_no_lower_tot
     (row,) = rows("runs", out)
     assert statuses == [200, 200, 200, 401]
     assert (row["tokens"], row["lower_bound"], row["labels"], row["resolved"]) == (12, True, {"task": "t"}, True)
-    assert "lacks 2 earlier calls" in seamtap("check", out, "--claim", "rate=100%").stderr
+    assert "lacks 2 of its earlier calls" in seamtap("check", out, "--claim", "rate=100%").stderr
 
 
 def test_grades_and_reviews_can_be_added_while_the_proxy_is_up(proxied, out, tmp_path):

@@ -1,6 +1,7 @@
 """Runs that are live: their state, `top` and `mark`; and `usage`."""
 
 import contextlib
+import os
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -71,6 +72,14 @@ def test_marks_hold_while_a_run_is_live_and_after_a_restart(upstream, out):
     seamtap("publish", out)
     assert "has changed" in seamtap("mark", out / "default", "--label", "a=b").stderr and findings(out)
     seamtap("mark", out, "--block", status=2)
+
+
+def test_a_call_whose_response_was_cut_off_the_file_is_lost(proxied, out):
+    proxy = proxied()
+    proxy.post(ask("one"))
+    os.truncate(wire := out / "default/wire.jsonl", wire.stat().st_size - 40)
+    proxy.post(ask("two"))
+    assert now_of(out) == ("idle", "finished", ["lost", "complete"])
 
 
 def test_top_waits_for_a_new_proxys_first_run(out):

@@ -53,8 +53,11 @@ def two_choices(pieces):
 
 
 def messages_text(pieces):
-    deltas = [typed("content_block_delta", index=0, delta={"type": "text_delta", "text": piece}) for piece in pieces]
-    return "messages", [typed("content_block_start", index=0, content_block={"type": "text"}), *deltas]
+    deltas = [typed("content_block_delta", index=0, delta={"type": "text_delta", "text": each}) for each in pieces[1:]]
+    return "messages", [
+        typed("content_block_start", index=0, content_block={"type": "text", "text": pieces[0]}),
+        *deltas,
+    ]
 
 
 def responses_text(pieces):
@@ -112,7 +115,7 @@ def test_search_finds_a_text_however_it_was_escaped_split_or_packed(leaky):
     ]
     assert places(SECRET) == [("a", 1, "response"), ("a", 3, "request")] and places("a.*b") == []
     said = seamtap("search", leaky, "--secrets").stdout
-    assert all(kind in said for kind in ("an API key", "a private key", "a secret's value")) and "Qz7" not in said
+    assert all(kind in said for kind in ("an API key", "a private key", "a password")) and "Qz7" not in said
 
 
 def test_a_redacted_set_has_the_same_counts_and_none_of_the_secrets(leaky, tmp_path):
@@ -140,6 +143,40 @@ def test_a_password_that_is_a_plain_word_goes_only_from_its_url(out, tmp_path):
     seamtap("export", "redacted", out, "--out", tmp_path / "shared")
     said = "The message is in db://me:REDACTED@host and db://me:REDACTED@host, so REDACTED"
     assert read_run(tmp_path / "shared/a").call(1).request_json() == ask(said)
+
+
+def test_a_secret_that_cannot_be_taken_out_fails_the_export(out, tmp_path):
+    rising = [{"index": n, "function": {"arguments": piece}} for n, piece in enumerate((SECRET[:9], SECRET[9:]))]
+    with RunWriter(out, "a") as writer:
+        add_call(
+            writer,
+            ask(),
+            b"".join(event({"choices": [{"index": 0, "delta": {"tool_calls": [each]}}]}) for each in rising),
+        )
+    assert "cannot be redacted" in seamtap("export", "redacted", out, "--out", tmp_path / "x", status=1).stderr
+    assert not (tmp_path / "x").exists()
+
+
+@pytest.mark.parametrize("how", [[], ["--counts-only"]])
+def test_a_secret_in_a_path_a_name_or_after_the_word_password_goes_too(out, tmp_path, how):
+    in_path, in_name = "ghp_" + "Pa7" * 12, "ghp_" + "Na7" * 12
+    with RunWriter(out, f"me+{in_name}") as writer:
+        add_call(writer, ask('DB_PASSWORD="Tr0ub4dor!x" in db://me:pass123@host'), {}, f"/v1/files/{in_path}")
+    assert len(rows("search", out, "--secrets")) == 4
+    seamtap("export", "redacted", out, "--out", shared := tmp_path / "shared", *how)
+    assert [text for text in (b"Pa7", b"Na7", b"Tr0ub", b"!x") if text in everything_in(shared)] == []
+    assert rows("search", shared, "--secrets") == []
+
+
+def test_a_block_outlives_its_runs_text_and_a_damaged_run_can_be_deleted(proxied, out):
+    proxy = proxied()
+    proxy.post(ask())
+    seamtap("mark", out / "default", "--block")
+    (make_run(out, "damaged") / "wire.jsonl").write_text(f"{SECRET}\n")
+    assert "keeps its text" in seamtap("forget", out, "--keep-counts", "--yes", status=1).stderr
+    assert proxy.post(ask()).json["error"]["code"] == "blocked"
+    seamtap("forget", out / "damaged", "--yes")
+    assert "only counts are left" in seamtap("search", out, SECRET).stderr and SECRET.encode() not in everything_in(out)
 
 
 def test_a_pattern_cannot_change_a_count(leaky, tmp_path):
@@ -196,7 +233,11 @@ def test_forget_leaves_no_text_in_the_set_its_index_or_the_cache(leaky, how, is_
 def test_forget_says_what_it_would_delete_asks_and_spares_what_is_published(leaky):
     for answer in ("n\n", ""):
         result = CliRunner().invoke(main, ["forget", str(leaky)], input=answer)
-        assert result.exit_code == 1 and "2 runs, with 4 calls" in result.stdout and len(RecordingSet(leaky)) == 2
+        assert (
+            result.exit_code == 1
+            and "2 runs, for good:\n  a, with 3 calls" in result.stdout
+            and len(RecordingSet(leaky)) == 2
+        )
     assert "nothing was forgotten" in seamtap("forget", leaky, "--older-than", "1d", "--yes").stderr
     seamtap("forget", leaky, "--where", "harnes=x", "--yes", status=2)
     seamtap("publish", leaky)

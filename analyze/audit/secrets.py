@@ -3,8 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from seamtap.recordings.redact import REDACTED
+
 _START = rb"(?:(?<![A-Za-z0-9+/_-])|(?<=\\[nrt]))"  # a word's start, also after an escape in JSON
 _VALUE = rb"""[\\"']{0,16} ?[:=] ?[\\"']{0,16}(?=[\w+/-]{0,99}[0-9])([\w+/-]{16,200})(?![\w(.])"""
+_PASSWORD = rb"""[\\"']{0,16} ?[:=] ?[\\"']{0,16}(?=[\w!@#%^&*+/-]{0,99}[0-9])([\w!@#%^&*+/-]{8,200}+)(?![(.\[])"""
 # Each kind: how it can begin, in lower case, which is quick to find; and its pattern from there.
 _KINDS = {
     "a private key": ([b"-----begin "], rb"(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)"),
@@ -16,6 +19,7 @@ _KINDS = {
     ),
     "a signed token": ([b"eyj"], _START + rb"(eyJ[\w-]{8,999}\.eyJ[\w-]{8,4000}\.[\w-]{8})"),
     "a password in a URL": ([b"://"], rb"""://[\w.%-]{1,60}:([^\s/@\\"'{$<]{6,100})@"""),
+    "a password": ([b"password", b"passwd"], rb"(?i:passw(?:or)?d)" + _PASSWORD),
     "a secret's value": (
         [b"api_key", b"apikey", b"api-key", b"access_key", b"secret", b"token", b"password"],
         rb"(?i:api[_-]?key|access_key|secret(?:_key)?|token|password)" + _VALUE,
@@ -35,7 +39,7 @@ def found_in(block: bytes) -> Iterator[tuple[int, str, bytes]]:
     for kind, word, pattern in _PATTERNS:
         place = -1
         while (place := lowered.find(word, place + 1)) >= 0:
-            if found := pattern.match(block, place):
+            if (found := pattern.match(block, place)) and found[1] != REDACTED.encode():
                 whole = _PRIVATE_KEY.match(block, place) or _REST_OF_WORD.match(block, found.end(1))
                 place = max(place, whole.end() - 1) if whole else place
                 yield found.start(), kind, block[found.start(1) : whole.end() if whole else found.end(1)]

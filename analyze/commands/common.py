@@ -97,10 +97,18 @@ def rows_by_run(folder: Path, rows_of: Callable[[Run], list[_Row]]) -> Iterator[
     """Each sound run's labels and rows, made on every core."""
     _mend_index(folder)
     seen: dict[str, str] = {}
+    bare = 0
     with workers() as pool:
         for run in map_runs(rows_of, RecordingSet(folder).folders, pool, leave_out):
             _warn_of(run.name, run.id, run.warnings, seen)
+            bare += not run.has_text
             yield run.labels, run.result
+    _note_bare(bare)
+
+
+def _note_bare(runs: int) -> None:
+    if runs:
+        say(f"note: only counts are left of {counted(runs, 'run')}, so no text, step, stall or ending is known there")
 
 
 def _read(folder: Path, thresholds: Thresholds | None, metrics: Metrics | None, ray: str | None) -> list[Summary]:
@@ -137,8 +145,7 @@ def _note_doubts(folder: Path, runs: list[Summary]) -> None:
         say(f"note: this counts {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")
     for doubt in islice(other_models(runs), _FEW_NOTES):
         say(one_line(f"note: {doubt}"))
-    if bare := sum(run.row["derived"] == "counts_only" for run in runs):
-        say(f"note: only counts are left of {counted(bare, 'run')}, so no step, stall or ending is known there")
+    _note_bare(sum(run.row["derived"] == "counts_only" for run in runs))
     if doubtful := [run for run in runs if run.row["disagreements"]]:
         more = f" (and so for {counted(len(doubtful) - 1, 'more run')})" if doubtful[1:] else ""
         warn(f"{doubtful[0].row['disagreements'][0]}{more}")

@@ -20,11 +20,13 @@ from seamtap.analyze.commands.common import (
     print_rows,
     read_summaries,
     rows_by_run,
+    workers,
 )
 from seamtap.analyze.selection import select
+from seamtap.analyze.sets import summarize_set
 from seamtap.recordings.days import moment_of, zone_named
 from seamtap.recordings.errors import SeamtapError
-from seamtap.recordings.reader import RecordingSet, folder_name, is_run_folder, run_folders
+from seamtap.recordings.reader import RecordingSet, folder_name, is_run_folder, read_run, run_folders
 from seamtap.recordings.records import Grade, Mark, now
 from seamtap.recordings.terminal import counted, one_line, pairs, say, warn
 
@@ -120,6 +122,8 @@ def mark(folder: Path, resolved: bool | None, labels: tuple[str, ...], blocked: 
     if not (recordings := RecordingSet(folder)).is_one_run:
         raise click.UsageError(f"{folder} is a set; name one run, such as {recordings.folders[0]}")
     given = pairs(labels, "--label")
+    if "user" in given and "user" in read_run(folder, calls=False).labels:
+        raise click.UsageError("a run's user cannot be changed, since its tokens count against that user's budget")
     if resolved is not None:
         add_grade(folder, Grade(now(), "mark", resolved))
     if given or blocked is not None:
@@ -159,27 +163,47 @@ def forget(
     from seamtap.analyze.privacy import forgetting
 
     before = moment_of(older_than, now(), zone_named(None)) if older_than else None
-    places = {folder_name(each): each for each in RecordingSet(folder).folders}
-    runs = select(read_summaries(folder), where)
+    recordings, damaged = RecordingSet(folder), list[Path]()
+    places = {folder_name(each): each for each in recordings.folders}
+    with workers() as pool:
+        runs = summarize_set(folder, pool=pool, on_damage=lambda run, _: damaged.append(run))
     forgetting.finish_interrupted(folder)
+    runs = select(runs, where) if runs else []
     runs = forgetting.older_than(runs, before) if before else runs
-    runs = [run for run in runs if not (keep_counts and run.row["derived"] == "counts_only")]
-    if not runs:
-        return say("No run was chosen, so nothing was forgotten")
-    folders = [places[run.name] for run in runs]
-    if not force and (kept := next(filter(None, map(forgetting.publication_of, folders)), None)):
+    chosen = {
+        places[
+            run.name
+        ]: f"with {counted(run.row['calls'] or 0, 'call')}, last called {(run.row['last_call'] or 'never')[:10]}"
+        for run in runs
+        if not (keep_counts and run.row["derived"] == "counts_only")
+    }
+    if not (keep_counts or before or where):  # nothing has to be read from a run for that
+        chosen, damaged = chosen | dict.fromkeys(damaged, "which cannot be read"), []
+    if not force and (kept := next(filter(None, map(forgetting.publication_of, chosen)), None)):
         raise SeamtapError(f"{kept} rests on these runs, so nothing was forgotten. --force breaks it all the same.")
-    what = f"{'the text of ' * keep_counts}{counted(len(runs), 'run')}"
-    click.echo(f"This deletes {what}, with {counted(sum(run.row['calls'] or 0 for run in runs), 'call')}, for good:")
-    for run in runs if not yes else runs[:_LISTED]:
-        click.echo(one_line(f"  {run.name}, last called {(run.row['last_call'] or 'never')[:10]}"))
-    click.echo(f"  and {len(runs) - _LISTED:,} more\n" * (yes and len(runs) > _LISTED), nl=False)
-    if not yes:
-        click.confirm("Go on?", abort=True, err=True)
-    problems = forgetting.forget(folders, keep_counts=keep_counts, unless_used_since=before)
-    say(f"Forgot {'the text of ' * keep_counts}{counted(len(runs) - len(problems), 'run')}")
+    problems = {
+        run: f"{folder_name(run)} cannot be read, and keeps its text; `seamtap forget {run}` deletes it"
+        for run in damaged
+    }
+    if chosen:
+        what = "the text of " * keep_counts
+        _confirm(f"This deletes {what}{counted(len(chosen), 'run')}, for good:", chosen, yes)
+        left = forgetting.forget(list(chosen), keep_counts=keep_counts, unless_used_since=before)
+        say(f"Forgot {what}{counted(len(chosen) - len(left), 'run')}")
+        problems |= left
+    else:
+        say("No run was chosen, so nothing was forgotten")
     if problems:
         raise SeamtapError(f"left {counted(len(problems), 'run')}: {'; '.join(list(problems.values())[:_LISTED])}")
+
+
+def _confirm(heading: str, runs: dict[Path, str], yes: bool) -> None:
+    lines = [one_line(f"  {folder_name(run)}, {words}") for run, words in runs.items()]
+    if yes and lines[_LISTED:]:
+        lines[_LISTED:] = [f"  and {len(lines) - _LISTED:,} more"]
+    click.echo("\n".join([heading, *lines]))
+    if not yes:
+        click.confirm("Go on?", abort=True, err=True)
 
 
 COMMANDS = [usage, top, mark, search, forget]

@@ -89,7 +89,7 @@ def write_redacted(
     with contextlib.suppress(SeamtapError):  # the next command to read the set catches up
         index.refresh(out)
     what = (
-        "only counts, labels and grades"
+        "only counts, names, labels and grades"
         if counts_only
         else f"none of the {len(secrets):,} likely secrets that were found"
     )

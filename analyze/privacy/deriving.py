@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
@@ -27,6 +28,7 @@ from seamtap.recordings.writer import RunWriter
 
 _SETTINGS = ("upstream", "upstreams", "timezone", "inject_usage", "budget", "seams", "stall", "harness_seams")
 _COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens", "outcome")
+_USUAL_PATH = re.compile(r"(/(v\d|[a-z_]{1,20})(?=[/?]|$))+")  # as far as it has no id or other text in it
 _Value = TypeVar("_Value")
 
 
@@ -59,7 +61,7 @@ class CountsOnly:
         return value  # type: ignore[no-any-return]
 
     def request(self, call: Call, writer: RunWriter) -> Request:
-        path = call.request.path.partition("?")[0]
+        path = usual[0] if (usual := _USUAL_PATH.match(call.request.path)) else "/"
         return self.rewritten(replace(call.request, path=path, headers={}, body=None, forwarded=None, pool=[]))
 
     def response(self, call: Call, response: Response) -> Response:
@@ -129,6 +131,10 @@ class Redacted(CountsOnly):
             raise SeamtapError(
                 f"a pattern would change the token counts of call {call.number} of {self._run}; narrow it"
             )
+        reply = fields.get("reply", [])
+        if reply != self.rewritten(reply) and reply != self.rewritten(response.reply):
+            what = f"the stream of call {call.number} of {self._run} splits a text in a way that cannot be redacted"
+            raise SeamtapError(f"{what}; leave that run out with --where, or use --counts-only")
         cause, upstream = self.rewritten([response.cause, response.upstream])
         return replace(response, body=pack(body, 512), headers=headers, cause=cause, upstream=upstream, **fields)
 

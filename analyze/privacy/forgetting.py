@@ -69,12 +69,13 @@ def _leave_no_trace(root: Path, runs: list[str]) -> None:
 
 def _forget_one(folder: Path, drafts: Path, keep_counts: bool, unless_used_since: datetime | None) -> None:
     """The run is locked only for the last step, so a call that comes for it meanwhile is recorded."""
-    stamps, run = file_stamps(folder), read_run(folder)
-    times = (call.request.time for call in run.calls[-1:] if call.request.time)
+    stamps = file_stamps(folder)
+    run = read_run(folder) if keep_counts or unless_used_since else None  # a damaged one can still be deleted
+    times = (call.request.time for call in (run.calls[-1:] if run else ()) if call.request.time)
     if unless_used_since and any(time >= unless_used_since for time in times):
         raise SeamtapError("it has been used since it was chosen")
     try:
-        if keep_counts:
+        if run and keep_counts:
             write_derived(run, drafts, "next", CountsOnly())
             replacing.keep_status(folder, drafts / "next")
         with replacing.locked(folder):

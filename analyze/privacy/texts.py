@@ -76,6 +76,9 @@ def in_response(body: bytes, rewrite: Rewrite, *, keeps_tokens: bool = True) -> 
             gather(number, item, path)
         if type(value) is dict:
             path += tuple(repr(value[key]) for key in _PLACES if key in value and (key != "type" or not path))
+            if value.get("type") in ("content_block_start", "content_block_delta"):  # both add to one text
+                gather(number, value.get("content_block") or value.get("delta"), ("block", repr(value.get("index"))))
+                return
             for key, item in value.items():
                 if key in _SPELLED_OUT and isinstance(item, list | dict):
                     if item and not keeps_tokens:
@@ -144,7 +147,7 @@ def passages(run: Run) -> Iterator[Passage]:
             sources = [plain_request(call)]
         else:
             sources = [*map(unpack, request.pool), skeleton_of(request.body), skeleton_of(request.forwarded)]
-        for source in (*sources, encode([request.path, request.headers])):
+        for source in (*sources, encode([request.path, *request.path.split("/"), request.headers])):
             yield _passage(call.number, "request", source, in_body)
         if response:
             yield _passage(call.number, "response", plain_response(call), in_response)
@@ -152,6 +155,11 @@ def passages(run: Run) -> Iterator[Passage]:
     if run.diff is not None:
         yield _passage(None, "patch", unpack(run.diff), in_body)
     work = run.work and msgspec.structs.replace(run.work, diff="")
-    yield _passage(None, "run", encode([run.starts, run.marks, run.events, run.end, run.grades, work]), in_body)
+    yield _passage(
+        None,
+        "run",
+        encode([run.name, *re.split("[+.=@]", run.name), run.starts, run.marks, run.events, run.end, run.grades, work]),
+        in_body,
+    )
     for log in sorted(run.folder.glob("*.log")):
         yield _passage(None, "run", log.read_bytes(), in_body)

@@ -21,6 +21,7 @@ class Mapped(NamedTuple, Generic[_Result]):
     labels: dict[str, str]
     warnings: list[str]
     result: _Result
+    has_text: bool = True
 
 
 def _attempt(work: Callable[[_Item], _Result], job: tuple[Path, _Item]) -> tuple[Path, _Result | Exception | None]:
@@ -50,7 +51,7 @@ def sound_results(
 
 def _apply(function: Callable[[Run], _Result], folder: Path) -> Mapped[_Result]:
     run = read_run(folder)
-    return Mapped(run.name, run.id, run.labels, run.warnings, function(run))
+    return Mapped(run.name, run.id, run.labels, run.warnings, function(run), run.has_text)
 
 
 def map_runs(
