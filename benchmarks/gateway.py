@@ -13,6 +13,7 @@ import threading
 import time
 import urllib.request
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -55,8 +56,10 @@ def added_cpu(scratch: Path, report: Report) -> None:
         for number in range(ROUNDS):
             for title in ("8 conversations", "32 paced streams"):
                 lanes = WORKLOADS[title][0](f"r{number}")
-                for name in sorted(proxies, reverse=number % 2 == 1):
-                    cost = measure(proxies[name], lanes)
+                # At the same time, since the machine's speed drifts by more than the difference between them.
+                with ThreadPoolExecutor() as threads:
+                    measured = list(threads.map(measure, proxies.values(), [lanes, lanes]))
+                for name, cost in zip(proxies, measured, strict=True):
                     costs[title, name].append(cost.cpu_seconds * 1000 / cost.calls)
     rows = []
     for title in dict.fromkeys(title for title, _ in costs):

@@ -62,7 +62,7 @@ class Process:
         """Wait for background work, such as indexing, so that it is charged."""
         for _ in range(30):
             before = self.cpu_seconds()
-            time.sleep(0.7)
+            time.sleep(1.3)  # longer than the index waits for more calls
             if self.cpu_seconds() - before < 0.005:
                 return
 

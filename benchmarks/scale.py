@@ -34,16 +34,17 @@ class Cost(NamedTuple):
 
 
 def timed(*arguments: str | Path, cache: str = "") -> Cost:
-    with tempfile.TemporaryFile() as output:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         began = time.perf_counter()
         child = subprocess.Popen(
-            [sys.executable, *arguments], stdout=output, stderr=output, env=os.environ | {"XDG_CACHE_HOME": cache}
+            [sys.executable, *arguments], stdout=output, stderr=errors, env=os.environ | {"XDG_CACHE_HOME": cache}
         )
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - began
         output.seek(0)
+        errors.seek(0)
         if status:
-            raise SystemExit(f"{arguments} failed: {output.read().decode()[-2000:]}")
+            raise SystemExit(f"{arguments} failed: {(output.read() + errors.read()).decode()[-2000:]}")
         return Cost(seconds, usage.ru_maxrss / 1024, output.read())
 
 

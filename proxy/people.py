@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -29,12 +30,14 @@ _KEPT_SECONDS = 26 * 3600  # no day is longer, so a change of time zone needs no
 @dataclass
 class Account:
     by_quarter: Counter[int] = field(default_factory=Counter)
+    today: int = 0
     reservations: Reservations = field(default_factory=Reservations)
 
 
 class People:
     def __init__(self, settings: Settings) -> None:
         self.accounts: dict[str, Account] = defaultdict(Account)
+        self._lock, self._first_quarter = threading.Lock(), 0  # a large call is charged from its thread
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -55,27 +58,30 @@ class People:
     def charge(self, user: str, moment: datetime | None, counts: Response | Loss) -> None:
         if moment:
             tokens = (counts.prompt_tokens or 0) + (counts.completion_tokens or 0)
-            self.accounts[user].by_quarter[quarter_of(moment)] += tokens
+            with self._lock:
+                account, quarter = self.accounts[user], quarter_of(moment)
+                account.by_quarter[quarter] += tokens
+                account.today += tokens * (quarter >= self._first_quarter)
 
     def spent(self, user: User, in_flight: Iterable[Usage] = ()) -> Limit | None:
         if user.daily_tokens is None:
             return None
         if time.time() >= self._day_ends:
             self._start_day()
-        # A copy, since a large call is charged from its thread.
-        quarters = self.accounts[user.name].by_quarter.copy()
-        used = sum(tokens for quarter, tokens in quarters.items() if quarter >= self._first_quarter)
-        used += sum((usage.prompt or 0) + (usage.completion or 0) for usage in in_flight)
+        used = self.accounts[user.name].today
+        for usage in in_flight:
+            used += (usage.prompt or 0) + (usage.completion or 0)
         return Limit("daily_tokens", user.daily_tokens, used) if used >= user.daily_tokens else None
 
     def _start_day(self) -> None:
         today = now().astimezone(self._zone).date()
-        self._first_quarter = quarter_of(start_of(today, self._zone))
         self._day_ends = start_of(today + timedelta(1), self._zone).timestamp()
         long_ago = (time.time() - _KEPT_SECONDS) // QUARTER_SECONDS
-        for account in list(self.accounts.values()):
-            for quarter in [quarter for quarter in list(account.by_quarter) if quarter < long_ago]:
-                account.by_quarter.pop(quarter, None)
+        with self._lock:
+            first = self._first_quarter = quarter_of(start_of(today, self._zone))
+            for account in list(self.accounts.values()):
+                account.by_quarter = Counter({key: each for key, each in account.by_quarter.items() if key >= long_ago})
+                account.today = sum(tokens for quarter, tokens in account.by_quarter.items() if quarter >= first)
 
     def recall(self, root: Path) -> None:
         """Charge what the recordings of the last day show. A damaged run counts as far as it can be read."""

@@ -1,7 +1,10 @@
 """Which of several servers gets a call: one that has its model, and the same one for a whole conversation."""
 
 import asyncio
+import contextlib
 import hashlib
+import json
+import re
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -9,19 +12,20 @@ from itertools import islice
 
 import msgspec
 
-from seamtap.analyze.behaviour.conversation import read_message
+from seamtap.analyze.behaviour.conversation import text_of
 from seamtap.proxy.identity import VllmProbe, models_in
 from seamtap.proxy.refusals import Refusal
 from seamtap.proxy.routing import KEY_HEADERS, Headers
 from seamtap.proxy.settings import ModelServer
 from seamtap.proxy.upstream import Upstream, UpstreamFailed
-from seamtap.recordings import jsonspans
 from seamtap.recordings.jsonspans import Member
-from seamtap.recordings.jsonvalues import Json, as_object, as_text, parse
+from seamtap.recordings.jsonvalues import Json, as_text
 
 LIST_SECONDS = 2  # that a server has to list its models
 RELIST_SECONDS = 1  # between two askings, however many unknown models are called
 _MAX_REMEMBERED = 20_000
+_USER_ROLE = re.compile(rb'"role"\s*:\s*"user"')
+_DECODER = json.JSONDecoder()
 
 
 class Backend:
@@ -95,10 +99,11 @@ class Router:
                 raise self._unknown(model or "")
         if len(able) > 1:
             key = run, model, conversation() if model else b""
-            # A draw that depends on nothing but the key, so that a restart moves no conversation.
-            able.sort(key=lambda each: (not each.is_up, hashlib.sha256(repr((key, each.url)).encode()).digest()))
-            if (last := self._chosen.get(key)) and last in able and (last.is_up or not able[0].is_up):
-                able.sort(key=lambda each: each is not last)
+            if (last := self._chosen.get(key)) and last.is_up and last in able:
+                able.remove(last)
+                able.insert(0, last)
+            else:  # a draw that depends on nothing but the key, so that a restart moves no conversation
+                able.sort(key=lambda each: (not each.is_up, hashlib.sha256(repr((key, each.url)).encode()).digest()))
             self._remember(key, able[0])
         else:
             self._remember((run, model, b""), able[0])
@@ -120,8 +125,15 @@ class Router:
 
 def opening_of(body: bytes, members: dict[str, Member]) -> bytes:
     """The first thing that its user said. Empty for Responses, whose calls may rest on what a server stored."""
-    if (history := members.get("messages")) and body.startswith(b"[", history.start):
-        for start, end in jsonspans.elements(body, history.start, history.end)[:8]:
-            if (message := read_message(as_object(parse(body[start:end])))).role == "user":
-                return hashlib.sha256(message.text.encode(errors="replace")).digest()
+    history = members.get("messages")
+    if not (history and (user := _USER_ROLE.search(body, history.start, history.end))):
+        return b""
+    # Only as far as the next message's role, since the rest may be a thousand times as long.
+    end = body.find(b'"role"', user.end(), history.end)
+    text, position = body[history.start : end if end > 0 else history.end].decode(errors="replace"), 0
+    with contextlib.suppress(ValueError, RecursionError):
+        while (position := text.index("{", position)) >= 0:
+            item, position = _DECODER.raw_decode(text, position)
+            if item.get("role") == "user":
+                return hashlib.sha256(text_of(item.get("content")).encode(errors="replace")).digest()
     return b""
