@@ -20,15 +20,18 @@ _PRODUCTS = {
 }
 # These send only their library's User-Agent, so they are known by how their system prompts start.
 _OPENINGS = {
-    "aider": rb"Act as an expert (?:software developer|code analyst|architect engineer)"
-    rb"|You are an expert software engineer that generates concise|\*Briefly\* summarize this partial"
-    rb"|You are an expert on the AI coding tool called Aider",
-    "openhands": rb"You are OpenHands",
-    "mini-swe-agent": rb"You are a helpful assistant that can interact (?:multiple times )?with a computer",
+    b"Act as an expert software developer": "aider",
+    b"Act as an expert code analyst": "aider",
+    b"Act as an expert architect engineer": "aider",
+    b"You are an expert software engineer that generates concise": "aider",
+    b"*Briefly* summarize this partial conversation": "aider",
+    b"You are an expert on the AI coding tool called Aider": "aider",
+    b"You are OpenHands": "openhands",
+    b"You are a helpful assistant that can interact with a computer": "mini-swe-agent",
+    b"You are a helpful assistant that can interact multiple times with a computer": "mini-swe-agent",
 }
-_OPENING = re.compile(b"|".join(b"(%b)" % pattern for pattern in _OPENINGS.values()))
 _OPENING_BYTES = 400
-KNOWN = frozenset((*_PRODUCTS.values(), *_OPENINGS))
+KNOWN = frozenset((*_PRODUCTS.values(), *_OPENINGS.values()))
 
 
 @lru_cache(maxsize=256)
@@ -42,5 +45,7 @@ def harness_of(user_agent: str, body: bytes) -> str:
     """One that is not known is named after its library, as in `openai-python`."""
     if (product := _product_of(user_agent[:200])) in KNOWN:
         return product
-    found = _OPENING.search(body, 0, _OPENING_BYTES)
-    return list(_OPENINGS)[found.lastindex - 1] if found and found.lastindex else product
+    for opening, harness in _OPENINGS.items():
+        if body.find(opening, 0, _OPENING_BYTES) >= 0:
+            return harness
+    return product

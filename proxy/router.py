@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import hashlib
 import json
-import re
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import islice
 
 import msgspec
@@ -23,8 +23,7 @@ from seamtap.recordings.jsonvalues import Json, as_text
 
 LIST_SECONDS = 2  # that a server has to list its models
 RELIST_SECONDS = 1  # between two askings, however many unknown models are called
-_MAX_REMEMBERED = 20_000
-_USER_ROLE = re.compile(rb'"role"\s*:\s*"user"')
+_MAX_REMEMBERED, _MAX_REMEMBERED_BYTES = 20_000, 1 << 16
 _DECODER = json.JSONDecoder()
 
 
@@ -126,14 +125,22 @@ class Router:
 def opening_of(body: bytes, members: dict[str, Member]) -> bytes:
     """The first thing that its user said. Empty for Responses, whose calls may rest on what a server stored."""
     history = members.get("messages")
-    if not (history and (user := _USER_ROLE.search(body, history.start, history.end))):
+    if not history or (user := body.find(b'"user"', history.start, history.end)) < 0:
         return b""
     # Only as far as the next message's role, since the rest may be a thousand times as long.
-    end = body.find(b'"role"', user.end(), history.end)
-    text, position = body[history.start : end if end > 0 else history.end].decode(errors="replace"), 0
+    end = body.find(b'"role"', user, history.end)
+    head = body[history.start : end if end > 0 else history.end]
+    return (_remembered_opening if len(head) <= _MAX_REMEMBERED_BYTES else _opening_in)(head)
+
+
+def _opening_in(head: bytes) -> bytes:
+    text, position = head.decode(errors="replace"), 0
     with contextlib.suppress(ValueError, RecursionError):
         while (position := text.index("{", position)) >= 0:
             item, position = _DECODER.raw_decode(text, position)
             if item.get("role") == "user":
                 return hashlib.sha256(text_of(item.get("content")).encode(errors="replace")).digest()
     return b""
+
+
+_remembered_opening = lru_cache(maxsize=128)(_opening_in)
