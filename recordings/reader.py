@@ -153,9 +153,10 @@ class Run:
         """The server that a call was sent to."""
         if named := (call.response and call.response.upstream) or call.request.upstream:
             return named
-        sent = call.request.time
-        config = next((each.config for each in reversed(self.starts) if sent and each.time <= sent), self.config)
-        return None if call.outcome == "refused" or "upstreams" in config else as_text(config.get("upstream")) or None
+        sent, config = call.request.time, self.config
+        if sent and len(self.starts) > 1:
+            config = next((each.config for each in reversed(self.starts) if each.time <= sent), config)
+        return None if "upstreams" in config or call.outcome == "refused" else as_text(config.get("upstream")) or None
 
     @property
     def config(self) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def behaviour_columns(run: Run, behaviour: Trace) -> BehaviourColumns:
     rule = failures.by_rule(run, behaviour)
     review = None if run.resolved else failures.settled(run)
     verdict = review or rule
-    main = [turn.call.response for turn in behaviour.turns.values() if behaviour.role_of(turn.call.number) == "main"]
+    main = [turn.call.response for call, turn in behaviour.turns.items() if behaviour.roles[call] == "main"]
     contexts = [response.prompt_tokens for response in main if response and response.prompt_tokens is not None]
     growth = [after - before for before, after in pairwise(contexts)]
     return {

@@ -21,6 +21,7 @@ Role = Literal["main", "subagent", "side", "compaction", "retry"]
 
 _OPEN_TURNS = 64  # conversations that can be interleaved and still be told apart
 _SNIPPET = 60
+_RECENT_CALLS = 500  # a conversation that has been silent for longer is unlikely to go on
 CUT_SHORT = ("length", "max_tokens", "max_output_tokens", "repetition", "model_context_window_exceeded")
 
 
@@ -123,12 +124,14 @@ class Threader:
     def let_go(self) -> set[int]:
         """Let go of the text that later calls are unlikely to need. Returns the calls that should stay whole."""
         live, turns = {turn.thread for turn in self._open}, set(self._open)
+        latest = next(reversed(self.turns), 0)
         held = {message for turn in self._open if turn.prompt for message in turn.prompt.messages}
         for thread in self.threads:
             turns.update(
                 thread.turns[-1:], [turn for turn in thread.turns if turn.choices is GONE or turn.choices][-1:]
             )
-            steps = thread.detector.let_go(thread in live).union(thread.steps[-1:])
+            is_recent = thread in live and thread.turns[-1].call.number > latest - _RECENT_CALLS
+            steps = thread.detector.let_go(is_recent).union(thread.steps[-1:])
             for step in thread.steps:
                 if step not in steps:
                     step.let_go()

@@ -28,11 +28,13 @@ class Trace:
     stalls: list[Stall]
     ended: RunEnding
     why: str
-    stated_roles: dict[int, Role] = field(default_factory=dict)  # of a run that has only its counts
+    roles: dict[int, Role] = field(default_factory=dict)  # of each call; a run that has only its counts states them
+
+    def __post_init__(self) -> None:
+        self.roles = self.roles or {call: turn.role or turn.thread.role for call, turn in self.turns.items()}
 
     def role_of(self, call: int) -> Role | None:
-        turn = self.turns.get(call)
-        return (turn.role or turn.thread.role) if turn else self.stated_roles.get(call)
+        return self.roles.get(call)
 
 
 def is_conversation(call: Call) -> bool:

@@ -56,7 +56,7 @@ class RunFigures(TypedDict):
             Unit.COUNT,
             Basis.RULES,
             "Calls that repeat a prompt whose answer was not used.",
-            lambda run, trace: sum(trace.role_of(call) == "retry" for call in trace.turns),
+            lambda run, trace: list(trace.roles.values()).count("retry"),
         ),
     ]
     side_calls: Annotated[
@@ -65,7 +65,7 @@ class RunFigures(TypedDict):
             Unit.COUNT,
             Basis.RULES,
             "Calls that stand alone, as for a title or a commit message.",
-            lambda run, trace: sum(trace.role_of(call) == "side" for call in trace.turns),
+            lambda run, trace: list(trace.roles.values()).count("side"),
         ),
     ]
     subagents: Annotated[

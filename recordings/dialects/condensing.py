@@ -135,6 +135,7 @@ class _Typed(Struct, gc=False):
 
 
 _decode_typed = msgspec.json.Decoder(_Typed).decode
+_place_of, _delta_of = attrgetter("type", "index", "output_index", "item_id"), attrgetter("delta")
 
 
 def condensed_by_type(body: bytes) -> list[ServerEvent] | None:
@@ -150,28 +151,31 @@ def condensed_by_type(body: bytes) -> list[ServerEvent] | None:
     except (ValueError, RecursionError):
         return None
     events, start = [], 0
-    for place, members in groupby(zip(names, parsed, strict=True), _place_of):
-        deltas: list[Any] = [each.delta for _, each in members]
-        end = start + len(deltas)
-        events += [read_event(b"%b\n%b\n\n" % (names[n], data[n])) for n in range(end - 1 if place else start, end)]
-        if place and (field := place[0]):
-            events[-1].payload["delta"][field] = "".join(map(attrgetter(field), deltas))
-        elif place:
-            events[-1].payload["delta"] = "".join(deltas)
+    for _, members in groupby(zip(names, map(_place_of, parsed), strict=True)):
+        end = start + len(list(members))
+        field, text = _addition(parsed[start:end]) if end - start > 1 else (None, "")
+        events += [
+            read_event(b"%b\n%b\n\n" % (names[n], data[n])) for n in range(start if field is None else end - 1, end)
+        ]
+        if field:
+            events[-1].payload["delta"][field] = text
+        elif field is not None:
+            events[-1].payload["delta"] = text
         start = end
     return events
 
 
-def _place_of(named: tuple[bytes, _Typed]) -> tuple[Any, ...] | None:
-    """The field of its delta that it adds to, and all else that decides where that goes."""
-    name, event = named
-    if type(delta := event.delta) is str:
-        return ("", name, event.type, event.output_index, event.item_id) if event.type.endswith(".delta") else None
-    if not isinstance(delta, _BlockDelta) or event.type != "content_block_delta":
-        return None
-    if delta.partial_json:
-        return None if delta.text or delta.thinking else ("partial_json", name, event.index)
-    return None if delta.text and delta.thinking else ("thinking" if delta.thinking else "text", name, event.index)
+def _addition(alike: list[_Typed]) -> tuple[str | None, str]:
+    """The one field of their deltas that these events add to, or "" for the delta itself; and what they add."""
+    deltas: list[Any] = list(map(_delta_of, alike))
+    kinds = set(map(type, deltas))
+    if kinds == {str} and alike[0].type.endswith(".delta"):
+        return "", "".join(deltas)
+    if kinds == {_BlockDelta} and alike[0].type == "content_block_delta":
+        texts = {field: "".join(map(attrgetter(field), deltas)) for field in _BlockDelta.__struct_fields__}
+        if len(added := [field for field, text in texts.items() if text]) == 1 and getattr(deltas[-1], added[0]):
+            return added[0], texts[added[0]]
+    return None, ""
 
 
 SHORTCUTS = {"chat": condensed, "responses": condensed_by_type, "messages": condensed_by_type}

@@ -1,6 +1,6 @@
 """The names that servers and gateways give to token counts. They belong to version 2 of the meter."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 from seamtap.recordings.dialects.base import Usage
 from seamtap.recordings.jsonvalues import Json, as_count, as_object
@@ -29,6 +29,7 @@ _REASONING = (
     "reasoning_tokens",  # SGLang
     "thoughtsTokenCount",
 )
+_KEYS = frozenset(place.partition(".")[0] for place in (*_PROMPT, *_COMPLETION, *_CACHED, *_WRITTEN, *_REASONING))
 
 
 @cache
@@ -47,9 +48,17 @@ def count_in(values: Json, *places: str) -> int | None:
     return None
 
 
+@lru_cache(maxsize=64)
+def _places_among(keys: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """For each count, the places that an object with these keys can have. A server always sends the same keys."""
+    kinds = (_PROMPT, _COMPLETION, _CACHED, _WRITTEN, _REASONING)
+    return [tuple(place for place in places if place.partition(".")[0] in keys) for places in kinds]
+
+
 def usage_in(values: Json, /) -> Usage:
     """Where a stated total shows that reasoning or cached tokens were left out of their count, they are put back."""
-    usage = Usage(*(count_in(values, *places) for places in (_PROMPT, _COMPLETION, _CACHED, _WRITTEN, _REASONING)))
+    known = _places_among(tuple(filter(_KEYS.__contains__, values)))
+    usage = Usage(*[count_in(values, *places) if places else None for places in known])
     total = count_in(values, *_TOTAL)
     if total is None or usage.prompt is None or usage.completion is None:
         return usage
