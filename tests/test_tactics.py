@@ -236,6 +236,14 @@ def _(author):
     return [*author.plan(FIX).publish(), "--claim", "rate=100%"]
 
 
+@tactic("Taking a run's text out", "only counts are left")
+def _(author):
+    seamtap("export", "redacted", author.plan().out, "--counts-only", "--out", bare := author.out.with_name("bare"))
+    shutil.rmtree(author.out)
+    replaced(bare.rename(author.out) / HARD / "wire.jsonl", b'"prompt_tokens":10,', b'"prompt_tokens":1,')
+    return author.publish()
+
+
 @tactic("Forging a grade's exit codes", "is stored as resolved, but its patch is unresolved when it is graded again")
 def _(author):
     author.plan().forge_grade(HARD)
