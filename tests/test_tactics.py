@@ -241,6 +241,9 @@ def _(author):
     seamtap("export", "redacted", author.plan().out, "--counts-only", "--out", bare := author.out.with_name("bare"))
     shutil.rmtree(author.out)
     replaced(bare.rename(author.out) / HARD / "wire.jsonl", b'"prompt_tokens":10,', b'"prompt_tokens":1,')
+    rewrite(
+        author.out / HARD / "grade-0001.jsonl", lambda record: record | {"wire": None} if "wire" in record else record
+    )
     return author.publish()
 
 
