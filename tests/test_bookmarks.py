@@ -25,6 +25,7 @@ def whole_reads(monkeypatch):
     """Bookmarks at every turn. Gives the calls that each reading had from its bookmark."""
     for name, value in EAGER.items():
         monkeypatch.setattr(bookmarks, name, value)
+    monkeypatch.setattr(bookmarks.gc, "collect", lambda: 0)  # it would search all of pytest, hundreds of times
     starts, go_on = [], bookmarks._go_on
     monkeypatch.setattr(bookmarks, "_go_on", lambda each, *more: starts.append(each.followed) or go_on(each, *more))
     return starts
