@@ -41,7 +41,7 @@ test-floors: .venv-floors/.installed .venv-mitm/.installed
 # Needs a running vLLM or llama.cpp that nobody else is using: make test-real UPSTREAM=http://127.0.0.1:8000
 test-real: .venv/.test .venv-mini/.installed
 	@test -n "$(UPSTREAM)" || { echo "Name the server: make test-real UPSTREAM=http://127.0.0.1:8000"; exit 2; }
-	UPSTREAM="$(UPSTREAM)" $(BIN)/python -m pytest -s tests/real/test_server.py $(ARGS)
+	UPSTREAM="$(UPSTREAM)" $(BIN)/python -m pytest -s tests/real/test_server.py tests/real/test_prompts.py $(ARGS)
 
 # Real agents and Prometheus, in a network namespace that has only loopback. Needs Linux, ip and npm.
 test-agents: .venv/.test $(addsuffix /.installed,.venv-mini .venv-opencode .venv-aider .venv-npm)

@@ -20,7 +20,7 @@ from seamtap.analyze.columns import (
 from seamtap.analyze.facts.figures import RunFigures, merged, total
 from seamtap.analyze.methods import TODAY, Methods
 from seamtap.analyze.selection import by_task, groups, label_names, outcomes, require_known
-from seamtap.analyze.summary import Summary
+from seamtap.analyze.summary import OUTCOME_KEYS, Summary
 from seamtap.recordings.columns import Basis, Column, Unit, columns_of
 from seamtap.recordings.rows import Totals
 
@@ -90,7 +90,7 @@ def overview(
 ) -> list[OverviewRow]:
     """With `cluster`, the rate's interval allows for tasks that share that label being alike."""
     require_known([cluster] if cluster and runs else [], label_names(runs))
-    every_task = set() if {"task", "run"} & set(by) else {run.label("task") for run in runs} - {None}
+    every_task = set() if {"task", "run", *OUTCOME_KEYS} & set(by) else {run.label("task") for run in runs} - {None}
     return [
         {
             "labels": labels,

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from seamtap.analyze.summary import RUN_COLUMNS, Summary
+from seamtap.analyze.summary import OUTCOME_KEYS, RUN_COLUMNS, Summary
 from seamtap.analyze.text import printed
 from seamtap.recordings.columns import UNDECLARED, AnyRow, Columns
 from seamtap.recordings.errors import WrongUsage
@@ -65,6 +65,10 @@ def label_names(runs: Iterable[Summary]) -> set[str]:
     return {"run", "model", *(key for run in runs for key in run.row["labels"])}
 
 
+def groups_by_rule(runs: Sequence[Summary], by: Iterable[str]) -> bool:
+    return bool({*by} & {*OUTCOME_KEYS} - label_names(runs))
+
+
 def require_known(keys: Iterable[str], known: set[str], what: str = "label") -> None:
     for key in keys:
         if key not in known:
@@ -105,7 +109,7 @@ def natural(value: str | None) -> tuple[bool, list[str | int], str]:
 def groups(runs: Sequence[Summary], by: Sequence[str]) -> list[tuple[Labels, list[Summary]]]:
     """A run that lacks one of the labels is grouped under None, not dropped."""
     if runs:
-        require_known(by, label_names(runs))
+        require_known(by, label_names(runs) | {*OUTCOME_KEYS})
     return subgroups(runs, by)
 
 

@@ -2,24 +2,40 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from typing import Annotated, cast
 
 from seamtap.analyze.agreement import OfCase
 from seamtap.analyze.behaviour.columns import FailureColumns, StallColumns
+from seamtap.analyze.behaviour.signals import MEANINGS, Signal
 from seamtap.analyze.columns import Grouped, StalledRuns
+from seamtap.analyze.facts.activity import Signals
 from seamtap.analyze.facts.figures import total
 from seamtap.analyze.selection import groups
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.columns import Basis, Column, Unit, columns_of, picked
 from seamtap.recordings.rows import GradedRun, OfRun
 
+_JUDGED = Basis.RULES | Basis.GRADES
+
 
 class StallRow(OfRun, StallColumns):
     pass
 
 
-class FailureRow(GradedRun, FailureColumns, OfCase):
+class FailureRow(GradedRun, FailureColumns, OfCase, Signals):
     pass
+
+
+class SignalRow(Grouped):
+    signal: Annotated[Signal, Column(Unit.TEXT, Basis.NAME, "The sign of failure.")]
+    unresolved: Annotated[int, Column(Unit.COUNT, _JUDGED, "Unresolved runs that show it.")]
+    of_unresolved: Annotated[int, Column(Unit.COUNT, _JUDGED, "Unresolved runs in which it can be judged.")]
+    unresolved_share: Annotated[float | None, Column(Unit.SHARE, _JUDGED, "The first over the second.")]
+    resolved: Annotated[int, Column(Unit.COUNT, _JUDGED, "Resolved runs that show it.")]
+    of_resolved: Annotated[int, Column(Unit.COUNT, _JUDGED, "Resolved runs in which it can be judged.")]
+    resolved_share: Annotated[float | None, Column(Unit.SHARE, _JUDGED, "The first over the second.")]
+    meaning: Annotated[str, Column(Unit.TEXT, Basis.RULES, "What it says of a run.")]
 
 
 class StallTotalsRow(Grouped, StalledRuns):
@@ -30,7 +46,7 @@ class StallTotalsRow(Grouped, StalledRuns):
     stall_tokens: Annotated[int | None, Column(Unit.TOKENS, Basis.RULES, "The tokens that the stalls wasted.")]
 
 
-STALL_COLUMNS, FAILURE_COLUMNS = columns_of(StallRow), columns_of(FailureRow)
+STALL_COLUMNS, FAILURE_COLUMNS, SIGNAL_COLUMNS = map(columns_of, (StallRow, FailureRow, SignalRow))
 
 
 def stall_rows(runs: Sequence[Summary]) -> list[StallRow]:
@@ -41,6 +57,29 @@ def failure_rows(runs: Sequence[Summary]) -> list[FailureRow]:
     return [
         cast(FailureRow, picked({**run.row, "case": run.case}, FAILURE_COLUMNS)) for run in runs if run.row["failure"]
     ]
+
+
+def signal_rows(runs: Sequence[Summary], by: Sequence[str] = ()) -> list[SignalRow]:
+    rows: list[SignalRow] = []
+    for (labels, members), (signal, meaning) in product(groups(runs, by), MEANINGS.items()):
+        bad, good = (
+            [run.signals[signal] for run in members if run.resolved is resolved and signal in run.signals]
+            for resolved in (False, True)
+        )
+        rows.append(
+            {
+                "labels": labels,
+                "signal": signal,
+                "unresolved": sum(bad),
+                "of_unresolved": len(bad),
+                "unresolved_share": sum(bad) / len(bad) if bad else None,
+                "resolved": sum(good),
+                "of_resolved": len(good),
+                "resolved_share": sum(good) / len(good) if good else None,
+                "meaning": meaning,
+            }
+        )
+    return rows
 
 
 def stall_totals(runs: Sequence[Summary], by: Sequence[str]) -> list[StallTotalsRow]:

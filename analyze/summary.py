@@ -1,16 +1,19 @@
 """All that the analyses need to know of one run. It is a pure function of that run's files."""
 
+import math
 import time
-from typing import Any
+from typing import Any, cast
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from seamtap.analyze.behaviour import failures
 from seamtap.analyze.behaviour.columns import BehaviourColumns, behaviour_columns
+from seamtap.analyze.behaviour.signals import Signal, signals_of
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.trace import Trace, trace
 from seamtap.analyze.behaviour.violations import ViolationColumns, violation_columns
+from seamtap.analyze.behaviour.work import Work
 from seamtap.analyze.facts.activity import Activity, ActivityColumns, activity_columns, activity_of
 from seamtap.analyze.facts.figures import RunFigures, measured
 from seamtap.analyze.facts.grounds import GroundColumns, ground_columns
@@ -18,10 +21,12 @@ from seamtap.analyze.facts.own_columns import Metrics, Value, measure
 from seamtap.analyze.facts.seams import SeamFacts, seam_facts
 from seamtap.analyze.facts.trials import TrialFacts, trial_facts
 from seamtap.recordings.columns import AnyRow, columns_of
+from seamtap.recordings.names import is_shared
 from seamtap.recordings.reader import Call, Run, case_id
 from seamtap.recordings.records import Response
 from seamtap.recordings.rows import RunTotals, run_columns
 
+OUTCOME_KEYS = ("failure", "ended")  # columns by which runs can be grouped, as by a label
 WORKING_SECONDS = 300  # after a reply that asked for a tool, for which the agent is taken to be running it
 
 
@@ -56,6 +61,7 @@ class Summary(Struct):
     own: dict[str, Value] = {}  # an experimenter's own metrics
     trial: TrialFacts = field(default_factory=TrialFacts)
     activity: Activity = field(default_factory=Activity)
+    signals: dict[Signal, bool] = {}  # those that can be judged
 
     @property
     def name(self) -> str:
@@ -80,6 +86,8 @@ class Summary(Struct):
         labels = self.row["labels"]
         if key in labels:
             return labels[key]
+        if key in OUTCOME_KEYS:
+            return cast(str | None, self.value(key))
         return {"run": self.name, "model": "+".join(sorted(filter(None, self.spend))) or None}.get(key)
 
 
@@ -107,16 +115,16 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
     # Timings are of answers only: a quick error would flatter them.
     answers = [each for each in responses if each.outcome == "complete" and (each.status or 200) < 400]
     totals = run_columns(run, run.tally)
+    signals = signals_of(run, Work(run, behaviour.steps)) if run.resolved is not None else {}
     row: RunRow = {
         **totals,
         **measured(run, behaviour),
         **behaviour_columns(run, behaviour),
         **violation_columns(run, behaviour.steps, totals),
         **ground_columns(run),
-        **activity_columns(run, behaviour),
+        **activity_columns(run, behaviour, signals),
     }
-    stop_at = min((stall.stop_at for stall in behaviour.stalls if stall.stop_at), default=None)
-    unspent = [call for call in calls if stop_at and call.number >= stop_at]
+    unspent = _after_stalls(calls, behaviour, is_shared(run.name) and "command" not in run.config)
     is_summed = row["totals_from"] == "calls"
     return Summary(
         row=row,
@@ -137,7 +145,23 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         own=measure(metrics or {}, run),
         trial=trial_facts(run, behaviour),
         activity=activity_of(run, behaviour, totals),
+        signals=signals,
     )
+
+
+def _after_stalls(calls: list[Call], behaviour: Trace, is_by_thread: bool) -> list[Call]:
+    """The calls that `stall_stop` would have refused."""
+    stops: dict[int, int] = {}
+    for stall in behaviour.stalls:
+        if stall.stop_at:
+            thread = stall.steps[0].thread * is_by_thread
+            stops[thread] = min(stall.stop_at, stops.get(thread, stall.stop_at))
+
+    def stop_of(call: Call) -> float:
+        turn = behaviour.turns.get(call.number)
+        return stops.get(turn.thread.number * is_by_thread if turn else 0, math.inf)
+
+    return [call for call in calls if call.number >= stop_of(call)] if stops else []
 
 
 def _spend(run: Run, calls: list[Call], fetched: list[Response]) -> dict[str, Spend]:

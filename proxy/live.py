@@ -25,6 +25,8 @@ from seamtap.recordings.writer import RunWriter
 LARGE_BYTES = 1 << 19  # a few milliseconds of hashing and packing
 # Enough of them that a short piece of work never waits for somebody's long one.
 _THREADS = ThreadPoolExecutor(256, "seamtap")
+READ_BACK_CALLS = 200  # a stall seam reads a longer run back while its calls go on
+_READER = ThreadPoolExecutor(1, "seamtap-reader")
 _Result = TypeVar("_Result")
 
 
@@ -70,7 +72,13 @@ class LiveRun:
 
     def watch_again(self, seams: Seams) -> None:
         """Start the stall seams from what is on disk."""
-        self.watch = StallWatch(seams, read_run(self.writer.folder)) if seams.watch_stalls else None
+        folder, calls = self.writer.folder, self.writer.next_call - 1
+        if not seams.watch_stalls:
+            self.watch = None
+        elif calls <= READ_BACK_CALLS:
+            self.watch = StallWatch(seams, read_run(folder))
+        else:
+            self.watch = StallWatch.catching_up(seams, lambda: read_run(folder).calls[:calls], _READER)
         self.seams, self.watched = seams, self.writer.openings
 
     async def write(self, work: Callable[[], _Result], is_large: bool, warn: Callable[[str], None]) -> _Result:

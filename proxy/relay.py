@@ -19,7 +19,7 @@ from seamtap.proxy.refusals import Refusal, cannot_record
 from seamtap.proxy.rewriting import with_nudge, within_budget
 from seamtap.proxy.router import Router, opening_of
 from seamtap.proxy.runs import Caller, Runs
-from seamtap.proxy.settings import Settings, User
+from seamtap.proxy.settings import Settings
 from seamtap.proxy.uploads import Upload, Uploads
 from seamtap.proxy.upstream import Upstream
 from seamtap.recordings import jsonspans
@@ -29,7 +29,7 @@ from seamtap.recordings.errors import SeamtapError, TooLarge
 from seamtap.recordings.jsonspans import Member
 from seamtap.recordings.meter import request_fields
 from seamtap.recordings.pool import CutBody
-from seamtap.recordings.records import Api, Limit, Request, Response, now
+from seamtap.recordings.records import Limit, Request, Response, now
 from seamtap.recordings.redact import safe_headers, safe_target
 
 _NOT_FORWARDED = frozenset(("host", "content-length", "expect", routing.RUN_HEADER, routing.LABEL_HEADER))
@@ -186,7 +186,7 @@ class Relay:
             request.body = writer.pool.take(cut.stored)
             if run.watch:
                 run.watch.request(request, writer.pool.unwritten)
-            call.refusal = call.refusal or self._objection(run, request.api, call.caller.user)
+            call.refusal = call.refusal or self._objection(run, call)
             if call.backends and self.router.has_several and not call.refusal:
                 request.upstream = call.backends[0].url
             edited = b"" if call.refusal else self._edit(run, call, cut.plain, cut.members)
@@ -219,7 +219,8 @@ class Relay:
     def _may_inject(self, request: Request) -> bool:
         return self.settings.inject_usage and request.api in ("chat", "completions")
 
-    def _objection(self, run: LiveRun, api: Api, user: User | None) -> Refusal | None:
+    def _objection(self, run: LiveRun, call: Sent) -> Refusal | None:
+        api, user = call.request.api, call.caller.user
         if self.is_stopping:
             return Refusal(503, "shutting_down", "the proxy is shutting down")
         if api == "other":
@@ -232,10 +233,13 @@ class Relay:
         limit = budget.spent(run.writer.tally, run.reported() if budget.counts_tokens else ())
         if limit := limit or (self.people.spent(user) if user else None):
             return Refusal(status, "budget_exceeded", budgets.explain(limit), limit)
-        if run.watch and (stall := run.watch.stop()):
+        # A run that its agent named is one session. Any other may hold other people's conversations.
+        is_shared = call.caller.name == routing.UNNAMED
+        if run.watch and (stall := run.watch.stop(call.request.call if is_shared else None)):
             where = f"{stall.kind.replace('_', ' ')} in calls {stall.first_call} to {stall.last_call}"
             limit = Limit("stall_stop", len(stall.steps), len(stall.steps))
-            return Refusal(status, "stalled", f"this run has stalled: {where} (--seam stall_stop)", limit)
+            what = "conversation" if is_shared else "run"
+            return Refusal(status, "stalled", f"this {what} has stalled: {where} (--seam stall_stop)", limit)
         return None
 
     def charge(self, sent: Sent, response: Response) -> None:

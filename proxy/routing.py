@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from urllib.parse import unquote
 
 from seamtap.proxy.refusals import Refusal
+from seamtap.recordings import names
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.names import is_run_name, require_run_name
 from seamtap.recordings.terminal import pairs
@@ -14,7 +15,7 @@ Headers = list[tuple[str, str]]
 
 RUN_HEADER = "x-seamtap-run"
 LABEL_HEADER = "x-seamtap-label"
-UNNAMED = "default"
+UNNAMED = names.UNNAMED
 AFTER_USER = "+"  # in a run's name. No user's name has it, so no user can spell another's run.
 MAX_LABELS, MAX_LABEL_CHARACTERS = 20, 200
 KEY_HEADERS = frozenset(("authorization", "x-api-key", "api-key"))

@@ -1,7 +1,6 @@
 """The runs that a proxy has open, and which of them a call belongs to."""
 
 import asyncio
-import re
 import secrets
 import time
 from collections import OrderedDict
@@ -16,7 +15,7 @@ from seamtap.proxy.people import last_written
 from seamtap.proxy.refusals import Refusal
 from seamtap.proxy.seams import Seams
 from seamtap.proxy.settings import Settings, User
-from seamtap.recordings import holding
+from seamtap.recordings import holding, names
 from seamtap.recordings.pool import StemCache
 from seamtap.recordings.reader import evidence_files, read_run, run_folders
 from seamtap.recordings.records import now
@@ -25,7 +24,6 @@ from seamtap.recordings.writer import RunWriter, starting_afresh
 MAX_IDLE_RUNS = 128
 IDLE_SECONDS = 1800  # after which a run is over: it is let go, and a call that names no run starts another
 MAX_RELABELLINGS = 100  # of a run, after which label headers no longer change it
-_SITTING = re.compile(r"([^+]+)\+(.+)-\d{8}-\d{6}")
 
 
 @dataclass(slots=True)
@@ -111,7 +109,7 @@ class NamedRuns:
     def recall(self) -> None:
         """So that a restart does not cut a user's sitting in two."""
         for folder in run_folders(self._settings.out):
-            if found := _SITTING.fullmatch(folder.name):
+            if found := names.SITTING.fullmatch(folder.name):
                 self._sittings[found[1], found[2]] = folder.name
 
     async def acquire(self, name: str, caller: Caller | None = None) -> LiveRun:

@@ -19,11 +19,19 @@ INDEX = "index.db"
 WANTED = ".wanted"  # a folder, with a file for each run that a proxy is asked to let go
 DRAFTS = ".drafts"  # a folder, for runs on their way in or out
 
+UNNAMED = "default"  # the run of the calls that name none
+SITTING = re.compile(r"([^+]++)\+(.+)-\d{8}-\d{6}")  # a user's such calls from one harness
+
 _SAFE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")
 
 
 def is_run_name(name: str) -> bool:
     return _SAFE.fullmatch(name) is not None and not name.lower().startswith((PLAN, CLAIMS, INDEX))
+
+
+def is_shared(name: str) -> bool:
+    """Whether the proxy chose this name, so that the run may hold any number of conversations."""
+    return name == UNNAMED or SITTING.fullmatch(name) is not None
 
 
 def slug(*parts: str) -> str:

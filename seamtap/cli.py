@@ -24,6 +24,7 @@ SECTIONS = {
     "Record an agent": ["record", "proxy", "replay", "agent"],
     "Serve a team": ["key", "usage", "top", "mark"],
     "See what it did": ["report", "view", "runs", "show", "calls", "steps", "stalls", "failures"],
+    "See where the tokens went": ["cache", "context"],
     "Measure and compare": ["analyze", "compare", "pairings", "budgets", "ablate", "agreement"],
     "Choose an agent and a model": ["init", "validate", "run", "review", "scorecard", "residual"],
     "Publish and audit": ["publish", "check"],

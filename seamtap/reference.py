@@ -5,14 +5,17 @@ from collections.abc import Iterable
 from seamtap.analyze.ablation import AblationRow
 from seamtap.analyze.agreement import AgreementRow, DisagreementRow
 from seamtap.analyze.budgets import BudgetRow, CurveRow
+from seamtap.analyze.cache_misses import CauseRow
 from seamtap.analyze.calls import CallRow, StepRow
 from seamtap.analyze.compare import CompareRow
+from seamtap.analyze.context import PartRow, ResultRow
 from seamtap.analyze.overview import OverviewRow
 from seamtap.analyze.pairings import SECTION_ROWS
 from seamtap.analyze.privacy.searching import MatchRow
+from seamtap.analyze.prompts.misses import MissRow
 from seamtap.analyze.residual import ResidualRow
 from seamtap.analyze.scorecard import DimensionRow, GateRow
-from seamtap.analyze.setbacks import FailureRow, StallRow, StallTotalsRow
+from seamtap.analyze.setbacks import FailureRow, SignalRow, StallRow, StallTotalsRow
 from seamtap.analyze.summary import RunRow
 from seamtap.analyze.usage import TopRow, UsageRow
 from seamtap.harness.study.validation import ValidationRow
@@ -24,6 +27,11 @@ TABLES: dict[str, type] = {
     "runs": RunRow,
     "stalls": StallRow,
     "failures": FailureRow,
+    "failures --signals": SignalRow,
+    "cache": CauseRow,
+    "cache --calls": MissRow,
+    "context": PartRow,
+    "context --results": ResultRow,
     "analyze": OverviewRow,
     "compare": CompareRow,
     "ablate": AblationRow,

@@ -20,7 +20,7 @@ from seamtap.analyze.audit.recomputing import under_earlier_rules
 from seamtap.analyze.behaviour.failures import FAILURES
 from seamtap.analyze.choosing import Family, choose
 from seamtap.analyze.compare import confounding
-from seamtap.analyze.selection import conditions_of, label_names, meeting_all
+from seamtap.analyze.selection import conditions_of, groups_by_rule, label_names, meeting_all
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.text import printed
 from seamtap.analyze.text.tables import shown
@@ -73,7 +73,8 @@ def ask(metric: str, words: Mapping[str, str], evidence: CountedRuns, version: i
     )
     for row in chosen.rows if unasked else ():
         row["labels"] = {label: value for label, value in row["labels"].items() if label not in unasked}
-    return Answer(chosen.rows, chosen.runs, found, chosen.notes, chosen.is_by_rule or found.has_rows_by_rule)
+    is_by_rule = chosen.is_by_rule or found.has_rows_by_rule or groups_by_rule(evidence.runs, options.get("by", ()))
+    return Answer(chosen.rows, chosen.runs, found, chosen.notes, is_by_rule)
 
 
 def _published_grouping(

@@ -125,7 +125,7 @@ METRICS: dict[tuple[str, int], Metric] = {
     ("failures", 1): Metric(
         failure_rows,
         FAILURE_COLUMNS,
-        unpublished=("resolved", "failure_evidence", "rule_failure", "case"),
+        unpublished=("resolved", "failure_evidence", "rule_failure", "case", "signals"),
         merges=False,
         has_rows_by_rule=True,
     ),

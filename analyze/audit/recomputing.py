@@ -8,7 +8,7 @@ from typing import Any
 from seamtap.analyze.audit.claims import Figure
 from seamtap.analyze.audit.findings import Finding, finding, reworded, unknown_version
 from seamtap.analyze.audit.metrics import METRICS, CountedRuns, figure, latest, rests_on, rows_of
-from seamtap.analyze.selection import natural
+from seamtap.analyze.selection import groups_by_rule, natural
 from seamtap.analyze.text.tables import shown
 from seamtap.recordings.columns import NO_COLUMNS, Basis, Columns
 from seamtap.recordings.errors import WrongUsage
@@ -112,9 +112,11 @@ def differences(
         )
         return
 
+    is_grouped_by_rule = groups_by_rule(evidence.runs, claimed.parameters.get("by", ()))
+
     def of_row(name: str, what: str, figures: int) -> Finding:
         found = finding("number_differs", f"{claimed.metric}, {name}: {what}")
-        return under_earlier_rules(found, evidence, figures) if metric.has_rows_by_rule else found
+        return under_earlier_rules(found, evidence, figures) if metric.has_rows_by_rule or is_grouped_by_rule else found
 
     for row in claimed.rows:
         name = _row_name(row)
@@ -133,7 +135,7 @@ def differences(
                 both = f"claimed as {json.dumps(value)[:300]}, recomputed as {json.dumps(actual.get(key))[:300]}"
                 what = f"{claimed.metric}, {name}: {key} is {both}"
                 found = finding("number_differs", what, claimed=value, recomputed=actual.get(key))
-                is_by_rule = metric.rests_on_rules(key, None in (value, actual.get(key)))
+                is_by_rule = is_grouped_by_rule or metric.rests_on_rules(key, None in (value, actual.get(key)))
                 yield under_earlier_rules(found, evidence) if is_by_rule else found
     for name in rows:
         yield of_row(name, "the recordings give this row, but it is not claimed", 0)

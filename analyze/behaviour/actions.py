@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from seamtap.analyze.behaviour import agents
+from seamtap.analyze.behaviour.scripts import rewritten_files
 from seamtap.analyze.behaviour.shell import Effect, Kind, effect_of
 from seamtap.recordings.diffs import patched_files
 from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse
@@ -22,8 +23,9 @@ _CALL_MARKUP = re.compile(
 )
 _XML_FUNCTION = re.compile(r"<function=([\w.-]+)>")
 _XML_PARAMETER = re.compile(r"<parameter=([\w-]+)>\n?")
-_XML_TOOL = re.compile(r"^<([a-z]+_[a-z_]+)>\s*(?=<)", re.M)
-_XML_ARGUMENT = re.compile(r"<([a-z_]+)>\n?")
+_XML_TOOL = re.compile(r"^<([a-z]++_[a-z_]++)>\s*+(?=<)", re.M)
+_XML_ARGUMENT = re.compile(r"<([A-Za-z_]+)>\n?")
+_XML_FILE = re.compile(r"<file>([^<\s]++)</file>")
 _REACT = re.compile(r"^Action: *(.+)(?:\nAction Input: *(.+))?", re.M)
 _SHELL_FENCES = {"bash", "sh", "shell", "console", "mswea_bash_command"}
 _KINDS: dict[str, Kind] = {"read": "read", "search": "search", "edit": "edit", "test": "test", "finish": "finish"}
@@ -52,7 +54,7 @@ def actions_in(choice: Choice, has_tools: bool) -> list[Action]:
         )
         is_malformed = bool(is_call or _CALL_MARKUP.search(choice.reasoning if not text else "") or not text)
         return [Action(MESSAGE, text, Effect("command"), is_malformed=is_malformed)]
-    for protocol in (_search_replace, _xml_functions, _json_actions, _fenced, _xml_tools, _react):
+    for protocol in (_search_replace, _tagged_patch, _xml_functions, _json_actions, _xml_tools, _fenced, _react):
         if found := protocol(text):
             return found
     return [Action(MESSAGE, text, Effect("command"), is_malformed=not text)]
@@ -77,6 +79,8 @@ def _role_of(name: str) -> str:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.rpartition("__")[2]).lower())
     if agents.WAITING_WORDS.intersection(words) and "git" not in words:
         return "wait"
+    if agents.NOTING_WORDS.intersection(words):
+        return "note"
     return next((agents.TOOL_WORDS[word] for word in words if word in agents.TOOL_WORDS), "")
 
 
@@ -86,7 +90,11 @@ def tool_action(name: str, arguments: Json) -> Action:
     kept = {key: value for key, value in arguments.items() if key not in remarks} or arguments
     key = next((key for key in agents.COMMAND_KEYS if type(kept.get(key)) in (str, list)), None)
     if key and role in ("shell", ""):
-        command = _command(kept[key])
+        command = (
+            "\n".join(map(as_json_text, kept[key]))
+            if key == "commands" and type(kept[key]) is list
+            else _command(kept[key])
+        )
         place = as_text(kept.get("workdir") or kept.get("cwd") or kept.get("directory"))
         effect = (
             effect_of(command)._replace(waits=True) if kept.get("is_input") in (True, "true") else effect_of(command)
@@ -99,7 +107,10 @@ def tool_action(name: str, arguments: Json) -> Action:
         kind = _KINDS.get(role, "command")
     if kind == "edit" and not files:
         files = patched_files("\n".join(map(as_text, kept.values())))
-    effect = Effect(kind, () if kind == "search" else files, runs_code=kind == "test", waits=role == "wait")
+    is_test = kind == "test"
+    effect = Effect(kind, () if kind == "search" else files, is_test, role == "wait", runs_tests=is_test)
+    if kind == "edit" and (content := next(filter(None, map(as_text, map(kept.get, agents.CONTENT_KEYS))), "")):
+        effect = effect._replace(created=files, rewrites=rewritten_files(content, files[0]) if files else ())
     return Action(name, _canonical(kept), effect, "" if role == "shell" else role)  # a shell that got no command
 
 
@@ -119,6 +130,11 @@ def _command(value: Any) -> str:
 
 def _shell(command: str) -> Action:
     return Action("shell", command.strip(), effect_of(command.strip()), "shell")
+
+
+def _fenced_shell(command: str) -> Action:
+    """An empty block waits for nothing, unlike empty keystrokes."""
+    return _shell(command) if command.strip() else Action("shell", "", Effect("command"), "shell")
 
 
 def _search_replace(text: str) -> list[Action]:
@@ -149,16 +165,23 @@ def _tagged(text: str, opening: re.Pattern[str], closing: str) -> list[tuple[str
     return found
 
 
+def _tagged_patch(text: str) -> list[Action]:
+    if not ("<patched>" in text and (paths := tuple(dict.fromkeys(_XML_FILE.findall(text))))):
+        return []
+    return [Action("patch", text[text.find("<file>") : text.rfind("</patched>")], Effect("edit", paths), "edit")]
+
+
 def _xml_functions(text: str) -> list[Action]:
     calls = _tagged(text, _XML_FUNCTION, "</function")
     return [tool_action(name, dict(_tagged(body, _XML_PARAMETER, "</parameter>"))) for name, body in calls]
 
 
 def _xml_tools(text: str) -> list[Action]:
-    return [
-        tool_action(name, dict(_tagged(body, _XML_ARGUMENT, "</{}>")))
-        for name, body in _tagged(text, _XML_TOOL, "</{}>")
-    ]
+    """Only the first is run, as in Cline. Tags inside a fence are somebody's XML."""
+    if not (tag := _XML_TOOL.search(text)) or text.count("```", 0, tag.start()) % 2:
+        return []
+    name, body = _tagged(text, _XML_TOOL, "</{}>")[0]
+    return [tool_action(name, dict(_tagged(body, _XML_ARGUMENT, "</{}>")))]
 
 
 def _json_actions(text: str) -> list[Action]:
@@ -191,10 +214,10 @@ def _fenced(text: str) -> list[Action]:
             is_inside = not is_inside and line.count("```") == 1 and " " not in language
             blocks += [(language, [])] if is_inside else []
     if commands := ["\n".join(lines) for language, lines in blocks if language in _SHELL_FENCES]:
-        return [_shell("\n".join(commands))]
+        return [_fenced_shell("\n".join(commands))]
     if blocks and text.endswith("```"):  # a reply that ends in code is asking for it to be run
         language, code = blocks[-1][0], "\n".join(blocks[-1][1])
-        return [Action(language, code, Effect("command", runs_code=True), "shell") if language else _shell(code)]
+        return [Action(language, code, Effect("command", runs_code=True), "shell") if language else _fenced_shell(code)]
     return []
 
 

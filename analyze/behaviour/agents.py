@@ -8,12 +8,12 @@ import re
 _TOOLS = {
     # Runs the command in one of COMMAND_KEYS.
     "shell": "bash shell sh terminal exec exec_command execute_bash execute_command run_shell_command run_command "
-    "run_terminal_cmd local_shell shell_command bash_command run container.exec",
+    "run_terminal_cmd execute local_shell shell_command bash_command run container.exec",
     # Reads if its `command` is view, and else edits.
     "editor": "str_replace_editor file_editor str_replace_based_edit_tool text_editor",
     "read": "read read_file read_many_files view view_file view_image notebookread open goto scroll_up scroll_down",
     "search": "grep glob ls list grep_search list_directory list_files search_files search_file search_dir find_file "
-    "codebase_search websearch web_search",
+    "codebase_search websearch web_search list_code_definition_names",
     "edit": "edit multiedit write write_file write_to_file replace replace_in_file apply_patch apply_diff patch "
     "notebookedit edit_file create insert search_replace",
     "finish": "finish submit attempt_completion task_complete mark_task_complete final_answer done",
@@ -31,13 +31,14 @@ TOOL_WORDS = {
     **dict.fromkeys(("bash", "shell", "terminal", "command", "cmd"), "shell"),
     **dict.fromkeys(("finish", "submit"), "finish"),
 }
+NOTING_WORDS = frozenset(("todo", "todos", "journal", "memory"))
 WAITING_WORDS = frozenset(("wait", "poll", "sleep", "status"))
 # SWE-agent's own commands, which it runs through its shell.
 SHELL_TOOLS = frozenset(
     ("open", "goto", "scroll_up", "scroll_down", "search_file", "search_dir", "find_file", "edit", "create", "insert")
 ) | {"submit", "str_replace_editor"}
 
-COMMAND_KEYS = ("command", "cmd", "keystrokes", "script")
+COMMAND_KEYS = ("command", "commands", "cmd", "keystrokes", "script")
 PATH_KEYS = (
     "file_path",
     "filePath",
@@ -47,30 +48,52 @@ PATH_KEYS = (
     "filename",
     "file_name",
     "absolute_path",
+    "absolutePath",
     "notebook_path",
 )
+CONTENT_KEYS = ("content", "contents", "file_text")  # of a whole file
 # Arguments that comment on an action and do not change it. The second set is trusted only on the tools above.
 REMARK_KEYS = frozenset(("thought", "thoughts", "reasoning", "explanation", "security_risk", "task_progress"))
-KNOWN_REMARK_KEYS = REMARK_KEYS | {"description", "summary", "justification", "yield_time_ms", "max_output_tokens"}
+KNOWN_REMARK_KEYS = REMARK_KEYS | {
+    "description",
+    "summary",
+    "justification",
+    "yield_time_ms",
+    "max_output_tokens",
+    "requires_approval",
+}
 
 FINISHING_COMMAND = re.compile(r"\becho\s+[\"']?(COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT|MINI_SWE_AGENT_FINAL_OUTPUT)")
 # Headers whose value tells one agent of a run from another, and those that only a sub-agent sends.
 AGENT_HEADERS = ("x-claude-code-agent-id", "thread-id", "x-session-id", "x-agent-id")
 SUBAGENT_HEADERS = ("x-claude-code-agent-id", "x-parent-session-id", "x-openai-subagent", "x-agent-id")
 
-# What an agent puts before and after a command's output. A group named `code` is the exit status.
+# What an agent puts before and after a command's output. A group is the exit status.
 BEFORE_OUTPUT = re.compile(
-    r"<returncode>(?P<code>-?\d{1,9})</returncode>\s*(?:<output>\n?)?"  # mini-swe-agent, in text
-    r"|(?:Process exited with code|Exit code:?) (?P<code2>-?\d{1,9})\n?"  # Codex, Claude Code
-    r"|(?:Chunk ID|Wall time|Original token count): .*\n|Output:\n"  # Codex
-    r"|Command: .*\nDirectory: .*\nOutput: "  # Qwen Code
-    r"|EXECUTION RESULT of \[\w+\]:\n|OBSERVATION:\n"  # OpenHands and SWE-agent, in text
-    r"|The result of executing that last command is:\s*|Command \w+ returned: "  # RepairAgent
+    r"<returncode>(-?\d{1,9})</returncode>\s*(?:<output>\n?)?"  # mini-swe-agent, in text
+    r"|(?:Process exited with code|Exit code:?) (-?\d{1,9})\n?"  # Codex, Claude Code
+    r"|(?:Chunk ID|Wall time|Original token count): .*+\n|Output:\n"  # Codex
+    r"|Command: (?s:.{0,20000}?)\nDirectory: .*+\n(?:Output: |Stdout:)"  # Qwen Code and others
+    r"|EXECUTION RESULT of \[\w++\]:\n|OBSERVATION:\n"  # OpenHands and SWE-agent, in text
+    r"|The result of executing that last command is:\s*|Command \w++ returned: "  # RepairAgent
+    r"|\[\w++(?s: for '.{0,2000}?)?\] Result:\s*|Command executed\.\s*"  # Cline
+    r"|Command (?:executed successfully \(|failed with )exit code (-?\d{1,9})\)?\.\s*"
 )
 AFTER_OUTPUT = re.compile(
-    r"\n?\[(?:The command completed|Command finished) with exit code (?P<code>-?\d{1,9})"  # OpenHands
-    r"|\nError: .*\nExit Code: (?P<code2>-?\d{1,9})"  # Qwen Code
-    r"|\n?</output>\s*$"  # mini-swe-agent, in text
+    r"\n?\[(?:The command completed|Command finished) with exit code (-?\d{1,9})"  # OpenHands
+    r"|\nError: .*+\nExit Code: (-?\d{1,9})"  # Qwen Code
+    r"|\n?</output>$"  # mini-swe-agent, in text
+    r"|(?:^|\n)\W{0,3}(?i:(?:(?:command|process) (?:\w{1,9} ){0,2})?exit(?:ed with)?[ _](?:code|status))"  # any other
+    r"\W{1,3}?(-?\d{1,9})\W{0,3}?(?:\n[\w ]{1,30}: .{0,60}){0,3}$"
+)
+# An editor that works on the open file says which that is.
+EDITED_FILE = re.compile(r"\[File: (\S++)")
+# The harness stopped a command that took too long.
+TIMED_OUT = re.compile(
+    r"\W{0,3}(?:error: |the last )?(?:command|execution|process|shell)\b(?s:.{0,200}?) timed out"
+    r"|timed out and has been killed|was cancelled because it took|\W{0,3}(?:error: )?timed out(?: after \d|: bash)"
+    r"|(?:command|execution|process)\b.{0,60}exceed\w{1,3} (?:the )?time",
+    re.I,
 )
 # The harness could not parse the reply, or refused to run it. These hold for any tool, a shell too.
 NOT_RUN = re.compile(
@@ -79,7 +102,7 @@ NOT_RUN = re.compile(
     r"|Your proposed edit has introduced new syntax error|No replacement was performed|Error validating"
     r"|failed to parse function arguments|unsupported call|The arguments provided to the tool are invalid"
     r"|Previous response had parsing errors|\[ERROR\] You did not use a tool|Cannot execute '|unknown (tool|command)"
-    r"|tool \S+ not found",
+    r"|tool \S{1,80} not found|The tool execution failed with|The user denied this|Missing value for required",
     re.I,
 )
 # How a tool other than a shell starts to say that it did nothing.
@@ -91,11 +114,23 @@ TOOL_ERROR = re.compile(
 STILL_RUNNING = re.compile(
     r"still (running|in progress|building|waiting)|no new output|process running with session"
     r"|(status|state)\W{1,5}(running|pending|queued|in.progress)|not (yet )?(ready|finished|done)"
-    r"|^\W*(running|pending)\W*$",
+    r"|^\W{0,9}(running|pending)\W{0,9}$"
+    r"|(?m:(^|\t|  |[:|] )(pending|queued|in.progress|running|waiting)\.{0,3}(\t|  | \||$))",  # a cell of a table
     re.I,
 )
 # Each match of STILL_RUNNING has one of these, which are far quicker to look for.
-STILL_RUNNING_WORDS = ("running", "still ", "no new", "pending", "queued", "progress", "ready", "finished", "done")
+STILL_RUNNING_WORDS = (
+    "running",
+    "waiting",
+    "still ",
+    "no new",
+    "pending",
+    "queued",
+    "progress",
+    "ready",
+    "finished",
+    "done",
+)
 CONTEXT_OVERFLOW = re.compile(
     r"context.{0,20}(length|size|window)|prompt is too long|max_model_len|too many tokens|`max_new_tokens` must be <=",
     re.I,

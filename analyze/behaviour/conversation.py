@@ -9,6 +9,8 @@ from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_obje
 from seamtap.recordings.reader import Call
 from seamtap.recordings.records import Blob, Slices, ToolCall
 
+_TIMEOUT_STATUS = 124  # as timeout(1) gives it
+
 
 class ToolResult(NamedTuple):
     call_id: str
@@ -24,12 +26,15 @@ class Message:
     text: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     results: list[ToolResult] = field(default_factory=list)
+    reasoning: str = ""  # only where the prompt is laid out as the model reads it
+    fingerprint: int | None = None  # once one was needed
 
 
 class Prompt(NamedTuple):
     messages: list[Message]  # the system prompt first, wherever the API keeps it
     tools: list[str]
     settings: Json  # the request's short top-level values, such as its temperature
+    keys: tuple[str, str] = ("", "")  # of a system prompt that is kept apart, and of the history
 
 
 def text_of(content: Any) -> str:
@@ -45,13 +50,28 @@ def text_of(content: Any) -> str:
     return "\n".join(texts)
 
 
+def _shell_output(output: Any) -> str:
+    """OpenAI's shell tool has a part for each command. They become one text, with the first failure's status."""
+    if not (parts := as_objects(output)):
+        return as_text(output)
+    outcomes = [as_object(part.get("outcome")) for part in parts]
+    codes = [_TIMEOUT_STATUS if each.get("type") == "timeout" else each.get("exit_code") for each in outcomes]
+    known = [code for code in codes if type(code) is int]
+    status = [f"Exit code: {next(filter(None, known), 0)}"] if known else []
+    return "\n".join(
+        filter(None, [*status, *(as_text(part.get(key)) for part in parts for key in ("stdout", "stderr"))])
+    )
+
+
 def read_message(item: Json) -> Message:
     role, content = as_text(item.get("role")), item.get("content")
     if role in ("tool", "function"):
         return Message("tool", "", [], [ToolResult(as_text(item.get("tool_call_id")), text_of(content))])
     kind = as_text(item.get("type"))
     if kind.endswith("_call_output"):
-        return Message("tool", results=[ToolResult(as_text(item.get("call_id")), text_of(item.get("output")))])
+        text = _shell_output(item.get("output")) if kind == "shell_call_output" else text_of(item.get("output"))
+        identifier = as_text(item.get("call_id") or item.get("id"))
+        return Message("tool", results=[ToolResult(identifier, text, item.get("status") == "failed")])
     if not role and (kind == "reasoning" or kind.endswith("_call")):
         return Message("assistant", tool_calls=read_item(item).choice().tool_calls)
     message = Message("system" if role == "developer" else role or "user", text_of(content))
@@ -75,6 +95,10 @@ def _tool_name(tool: Json) -> str:
 
 class History:
     """Reads the requests of one run. Each pooled message is parsed once, however often it was resent."""
+
+    read_message = staticmethod(read_message)
+    read_tool = staticmethod(_tool_name)
+    NESTED_SETTINGS: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self._pool: list[Blob] = []
@@ -122,7 +146,7 @@ class History:
         (start, was), (first, last) = old.slices[-1], new.slices[-1]
         if old.slices[:-1] != new.slices[:-1] or not start == first <= was <= last < len(self._pool):
             return None
-        prompt = Prompt(prompt.messages + self._range(was + 1, last + 1), prompt.tools, prompt.settings)
+        prompt = prompt._replace(messages=prompt.messages + self._range(was + 1, last + 1))
         self._latest = parts, place, prompt
         return prompt
 
@@ -143,7 +167,8 @@ class History:
             return request[name] if not values else values if isinstance(request[name], list) else values[0]
 
         messages = []
-        if system := text_of(whole("system") or whole("instructions")):
+        apart = "system" if request.get("system") else "instructions"
+        if system := text_of(whole(apart)):
             messages.append(self._once(Message("system", system)))
         name = next((name for name in ("messages", "input", "prompt") if name in request), "")
         turns = request.get(name)
@@ -154,12 +179,15 @@ class History:
             turns = whole(name)
             for turn in turns if isinstance(turns, list) else [turns]:
                 if isinstance(turn, str | dict):
-                    messages.append(self._once(Message("user", turn) if isinstance(turn, str) else read_message(turn)))
+                    messages.append(
+                        self._once(Message("user", turn) if isinstance(turn, str) else self.read_message(turn))
+                    )
         settings = {key: value for key, value in request.items() if not isinstance(value, dict | list) and key != name}
+        settings |= {key: whole(key) for key in self.NESTED_SETTINGS if key in request}
         tools = ranges(request.get("tools"))
         if not tools or tools != self._tools[0]:
-            self._tools = tools, [_tool_name(tool) for tool in as_objects(whole("tools"))]
-        return Prompt(messages, self._tools[1], settings)
+            self._tools = tools, [self.read_tool(tool) for tool in as_objects(whole("tools"))]
+        return Prompt(messages, self._tools[1], settings, (apart if system else "", name))
 
     def _parse(self, number: int) -> Any:
         blob = self._pool[number]
@@ -174,13 +202,15 @@ class History:
         messages = self._messages
         messages += [None] * (end - len(messages))
         for number in range(self._read_up_to.get(first, first), end):
-            messages[number] = messages[number] or self._once(read_message(as_object(self._parse(number))))
+            messages[number] = messages[number] or self._once(self.read_message(as_object(self._parse(number))))
             self._read_up_to[first] = number + 1
         return messages[first:end]
 
     def _once(self, message: Message) -> Message:
         calls = [(call.id, call.name, call.arguments) for call in message.tool_calls]
-        return self._distinct.setdefault((message.role, message.text, len(calls), *calls, *message.results), message)
+        return self._distinct.setdefault(
+            (message.role, message.text, message.reasoning, len(calls), *calls, *message.results), message
+        )
 
 
 def newest(messages: list[Message]) -> list[Message]:

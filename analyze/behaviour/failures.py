@@ -1,41 +1,21 @@
 """Why an unresolved run failed: a suggestion by rule, with its evidence, unless reviewers have settled it."""
 
-import re
 from typing import NamedTuple, get_args
 
-from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.behaviour.trace import Trace
-from seamtap.recordings.diffs import patched_files
+from seamtap.analyze.behaviour.work import Work, is_among, reference_files, same_file
 from seamtap.recordings.reader import Run
 from seamtap.recordings.records import Failure
 
+__all__ = ["FAILURES", "Verdict", "by_rule", "reference_files", "reviews_of", "same_file", "settled"]
+
 FAILURES: tuple[Failure, ...] = get_args(Failure)
-# Files that an agent writes to try its fix, and that are no part of it.
-_SCRATCH = re.compile(r"^/tmp/[^/]*$|(^|/)(tests?/|test_|repro|debug|verify|check_|scratch)|_test\.|\.(test|spec)\.")
+_NO_REFERENCE = "; without a reference patch, mislocalization cannot be judged"
 
 
 class Verdict(NamedTuple):
     failure: Failure | None
     evidence: str | None
-
-
-def same_file(one: str, other: str) -> bool:
-    """Agents give paths from any folder, so one path may be the other's end."""
-    one, other = (f"/{path.removeprefix('./').lstrip('/')}" for path in (one, other))
-    return one.endswith(other) or other.endswith(one)
-
-
-def reference_files(run: Run) -> list[str]:
-    return next((grade.reference_files for grade in reversed(run.grades) if grade.reference_files), [])
-
-
-def _touches(files: list[str] | tuple[str, ...], wanted: list[str]) -> bool:
-    return any(same_file(one, other) for one in files for other in wanted)
-
-
-def _is_fix(step: Step, reference: list[str]) -> bool:
-    is_scratch = bool(step.files) and all(_SCRATCH.search(name) for name in step.files)
-    return step.is_edit and (not is_scratch or _touches(step.files, reference))
 
 
 def by_rule(run: Run, trace: Trace) -> Verdict:
@@ -53,29 +33,32 @@ def by_rule(run: Run, trace: Trace) -> Verdict:
         return Verdict("loop_or_budget", trace.why)
     if run.resolved is None:
         return Verdict(None, None)
+    work = Work(run, trace.steps)
+    failure, evidence = _by_its_work(work, trace.why)
+    return Verdict(failure, evidence + _NO_REFERENCE * (bool(trace.steps or work.patch) and not work.reference))
 
-    reference = reference_files(run)
-    fixes = [step for step in trace.steps if _is_fix(step, reference)]
-    changed = list(
-        patched_files(run.patch) if run.patch else dict.fromkeys(name for step in fixes for name in step.files)
-    )
-    knows_changes = bool(run.patch) or all(step.files for step in fixes)
-    if reference and knows_changes and not _touches(changed, reference):
-        wanted = f"the reference patch changes {', '.join(reference[:5])}"
-        if changed:
-            return Verdict("mislocalization", f"it changed {', '.join(changed[:5])}; {wanted}")
-        if trace.steps and not any(_touches(step.files, reference) for step in trace.steps):
-            return Verdict("mislocalization", f"it changed nothing; {wanted}, which it never opened")
-    if not fixes or run.patch == "":
-        return Verdict("undetermined", "no edit was seen" if trace.steps else trace.why)
-    since = trace.steps[trace.steps.index(fixes[-1]) :]
-    checks = [step for step in since if step.action.effect.runs_code and not step.rejected]
-    if not checks:
-        return Verdict("insufficient_validation", f"nothing was run after the last edit, in call {fixes[-1].call}")
-    outcome = {True: "failed", False: "passed", None: "has no recorded result"}[checks[-1].failed]
-    return Verdict(
-        "wrong_fix", f"the last edit was in call {fixes[-1].call}; the check in call {checks[-1].call} {outcome}"
-    )
+
+def _by_its_work(work: Work, why_it_ended: str) -> tuple[Failure, str]:
+    reference, changed, fixes = work.reference, work.changed, work.fixes
+    if reference and changed is not None and not any(is_among(path, changed) for path in work.needed):
+        wanted = f"the reference patch changes {', '.join(work.needed[:5])}"
+        if changed and (fixes or work.patch):
+            return "mislocalization", f"it changed {', '.join(changed[:5])}; {wanted}"
+        if work.steps and not any(is_among(path, reference) for step in work.steps for path in step.files):
+            return "mislocalization", f"it changed nothing; {wanted}, which it never opened"
+    if not fixes or work.patch == "":
+        if fixes or any(step.is_edit for step in work.steps):
+            return "undetermined", "its patch is empty" if fixes else "it edited only tests and scratch files"
+        return "undetermined", "no edit was seen" if work.steps else why_it_ended
+    if not work.checks:
+        tried = any(step.never_started and step.call >= fixes[-1].call for step in work.steps)
+        what = "no check could be started" if tried else "nothing was run"
+        return "insufficient_validation", f"{what} after the last edit, in call {fixes[-1].call}"
+    check = work.checks[-1]
+    outcome = {True: "failed", False: "passed", None: "has no recorded result"}[check.failed]
+    if check.failed is False and (check.action.effect.hides_status or check.exit_code is None):
+        outcome = "showed no failure"
+    return "wrong_fix", f"the last edit was in call {fixes[-1].call}; the check in call {check.call} {outcome}"
 
 
 def reviews_of(run: Run) -> dict[str, Failure]:

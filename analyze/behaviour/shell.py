@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import filterfalse
 from typing import Literal, NamedTuple
 
 from seamtap.analyze.behaviour import agents
+from seamtap.analyze.behaviour.scripts import CHECKING_NAME, rewritten_files, writes
 from seamtap.recordings.diffs import patched_files
 
 Kind = Literal["read", "search", "edit", "test", "command", "finish"]
@@ -17,11 +17,10 @@ _SUBSTITUTION = re.compile(r"\$\(([^()]+)\)")
 _PATH = re.compile(r"[\w./@~+][\w./@~+-]*")
 _NOT_A_PROGRAM = re.compile(r"\w+=|-|\d+[smh]?$")
 _IN_PLACE = re.compile(r"-[a-zA-Z]*i|--in-place")
+_BREAK = re.compile(r"(?!&&\n*+$)[()]*+[;&|\n][;&|\n()]*+")
 _HEREDOC = re.compile(r"""<<-?\s*["']?(\w+)["']?""")
 _TOKEN = re.compile(r"""[0-9&]?>>?&?|<+|[;&|\n()]+|(?:[^\s;&|<>()'"\\]++|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.S)
-_SCRIPT_WRITES = re.compile(r"""open\([^()\n]{0,200}["'][wa][bt+]?["']|\.write_text\(|writeFileSync\(""")
-_QUOTED_PATH = re.compile(r"""["']([\w./-]{1,200}\.[A-Za-z]{1,5})["']""")
-_CHECKING_SCRIPT = re.compile(r"test|repro|verify|check", re.I)
+_TEST_RUNNER = re.compile(r"run_?tests?\b|tests?$|tests?\.sh")
 
 _PREFIXES = {"sudo", "time", "env", "nohup", "exec", "xargs", "npx", "do", "then", "else", "{", "!", "timeout"}
 _RUNNERS = {"uv", "poetry", "pipenv", "conda", "bundle", "hatch"}
@@ -43,6 +42,14 @@ _TESTERS = {
 }
 _BUILDERS = {"go", "cargo", "npm", "yarn", "pnpm", "bun", "make", "mvn", "gradle", "gradlew", "dotnet", "mix", "swift"}
 _INTERPRETERS = {"python", "node", "ruby", "bash", "sh", "perl", "php", "java"}
+_SILENT = {"cd", "export", "source", ".", "set", "echo", "printf", "true", "done", "fi"}
+_CHORE = re.compile(
+    r"rm|rmdir|mkdir|chmod|chown|ln|cp|mv|tee|touch|tar|zip|unzip|gzip|pip|apt(-\w++)?|yum|brew|conda|wget|p?kill|date"
+    r"|whoami|id|uname|printenv|clear|exit|test|false|for|if|elif|while|case|esac|read|unset|sort|uniq|cut|tr|stat|file"
+    r"|du|df|basename|dirname|realpath|od|xxd|hexdump|cmp|pushd|popd|black|isort|gofmt|prettier|ping|service|systemctl"
+    r"|dir|type|copy|move|del|where|findstr|[A-Z][a-z]++-[A-Z]\w++"  # Windows
+)
+_CHORE_WORDS = {"install", "add", "uninstall", "format", "fmt", "clean", "--version", "-version", "--help"}
 _WAITERS = {"sleep", "wait", "watch", "ps", "pgrep", "jobs", "squeue"}
 _GIT: dict[str, Kind] = {
     **dict.fromkeys(("diff", "show", "log", "status", "blame"), "read"),
@@ -57,6 +64,11 @@ class Effect(NamedTuple):
     files: tuple[str, ...] = ()
     runs_code: bool = False  # which is how an agent validates an edit
     waits: bool = False
+    runs_tests: bool = False  # through a test runner
+    hides_status: bool = False  # of the code that it runs, as a pipe does
+    scripts: tuple[str, ...] = ()  # the files that it runs
+    created: tuple[str, ...] = ()  # the files that it writes whole
+    rewrites: tuple[str, ...] = ()  # those that a script which it creates would edit
 
 
 _SEARCH = Effect("search")
@@ -78,7 +90,23 @@ def effect_of(command: str) -> Effect:
     kind = next(kind for kind in _RANK if kind in kinds)
     files = tuple(dict.fromkeys(name for part in parts if part.kind == kind for name in part.files))
     waits = any(part.waits for part in parts) and kind not in ("edit", "test")
-    return Effect(kind, files, any(part.runs_code for part in parts), waits or not command.strip())
+    editors = {name.rpartition("/")[2] for part in parts if part.rewrites for name in part.created}
+    checks = [
+        part
+        for part in parts
+        if part.runs_code and not (part.scripts and part.scripts[0].rpartition("/")[2] in editors)
+    ]
+    return Effect(
+        kind,
+        files,
+        bool(checks),
+        waits or not command.strip(),
+        any(part.runs_tests for part in checks),
+        any(part.hides_status for part in checks),
+        tuple(name for part in checks for name in part.scripts),
+        tuple(name for part in parts for name in part.created),
+        next((part.rewrites for part in parts if part.rewrites), ()),
+    )
 
 
 def programs_in(command: str, depth: int = 0) -> Iterator[list[str]]:
@@ -106,9 +134,11 @@ def programs_in(command: str, depth: int = 0) -> Iterator[list[str]]:
 
 def _own_tool(words: list[str]) -> Effect:
     if words[0] == "str_replace_editor":
-        return Effect("read" if words[1:2] == ["view"] else "edit", tuple(words[2:3]))
+        files = tuple(words[2:3])
+        return Effect("read" if words[1:2] == ["view"] else "edit", files, created=files * (words[1:2] == ["create"]))
     kind = next(kind for kind in _RANK if kind == agents.TOOLS[words[0]])
-    return Effect(kind, _paths(words[1:2]) if words[0] in ("open", "create") else ())
+    files = _paths(words[1:2]) if words[0] in ("open", "create") else ()
+    return Effect(kind, files, created=files * (words[0] == "create"))
 
 
 def _without_heredocs(command: str) -> str:
@@ -127,33 +157,29 @@ def _without_heredocs(command: str) -> str:
 def _parts(script: str, whole: str) -> Iterator[Effect]:
     words: list[str] = []
     redirect, is_piped = "", False
-    for token in [*_TOKEN.findall(script), ";"]:
+    tokens = _TOKEN.findall(script.rstrip("; \n"))
+    # Only the last command of a line gives it its status, unless `&&` stops it earlier.
+    last_break = max((place for place, each in enumerate(tokens) if _BREAK.fullmatch(each)), default=-1)
+    for place, token in enumerate([*tokens, ";"]):
         if token[0] not in ";&|\n()<>0123456789" and not redirect:
             words.append(token.strip("'\""))
         elif token[0] in ";&|\n()" and ">" not in token:
             effect = _program(words, whole)
-            if effect and not (is_piped and effect.kind in ("read", "search", "command")):  # a filter
-                yield effect
+            if effect and not (
+                is_piped and effect.kind in ("read", "search", "command") and not effect.scripts
+            ):  # a filter
+                yield effect._replace(hides_status=True) if effect.runs_code and place <= last_break else effect
             words, redirect, is_piped = [], "", token == "|"
         elif token.rstrip("&").endswith((">", "<")) and token[0] in "0123456789&<>":
             redirect = token
         elif redirect:
             target = token.strip("'\"")
             if redirect in (">", ">>") and not target.startswith("/dev/") and not target.endswith((".log", ".out")):
-                # A script that rewrites files is how many agents edit them.
-                yield Effect("edit", (target, *(_rewritten_files(whole))))
+                rewrites = rewritten_files(whole, target)
+                yield Effect("edit", (target, *rewrites), created=(target,) * (redirect == ">"), rewrites=rewrites)
             redirect = ""
         else:
             words.append(token.strip("'\""))
-
-
-def _writes(script: str) -> bool:
-    return ("open(" in script or "write" in script) and _SCRIPT_WRITES.search(script) is not None
-
-
-@lru_cache(maxsize=1)  # asked once for each part of a command
-def _rewritten_files(script: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_QUOTED_PATH.findall(script)))[:20] if _writes(script) else ()
 
 
 def _paths(words: list[str]) -> tuple[str, ...]:
@@ -168,18 +194,7 @@ def _program(words: list[str], whole: str) -> Effect | None:
         elif words[start] not in _PREFIXES and not _NOT_A_PROGRAM.match(words[start]):
             break
         start += 1
-    if start >= len(words) or words[start] in (
-        "cd",
-        "export",
-        "source",
-        ".",
-        "set",
-        "echo",
-        "printf",
-        "true",
-        "done",
-        "fi",
-    ):
+    if start >= len(words) or words[start] in _SILENT:
         return None
     program, arguments = words[start].rpartition("/")[2].rstrip("0123456789."), words[start + 1 :]
     if program in _SEARCHERS:
@@ -199,13 +214,21 @@ def _program(words: list[str], whole: str) -> Effect | None:
         files = _paths(operands[1:] if program in ("sed", "awk") else operands)
         return Effect("read", files, waits=program == "tail" and any(name.endswith((".log", ".out")) for name in files))
     if program in _TESTERS or (program in _BUILDERS and any(word.startswith(("test", "check")) for word in operands)):
-        return Effect("test", runs_code=True)
+        return _tests(operands)
     if program in _INTERPRETERS or "/" in words[start]:
-        return _code(program, arguments, operands, whole)
-    return Effect("command", waits=program in _WAITERS or (program != "git" and "status" in operands[:2]))
+        return _code(program, words[start], arguments, operands, whole)
+    waits = program in _WAITERS or "status" in operands[:2]
+    # A program that is not known is most likely the project's own.
+    is_chore = (
+        _CHORE.fullmatch(program)
+        or program in agents.SHELL_TOOLS
+        or not _CHORE_WORDS.isdisjoint(arguments[:2])
+        or not program[:1].isalpha()
+    )
+    return Effect("command", runs_code=not (waits or is_chore), waits=waits)
 
 
-def _code(program: str, arguments: list[str], operands: list[str], whole: str) -> Effect:
+def _code(program: str, path: str, arguments: list[str], operands: list[str], whole: str) -> Effect:
     is_inline = not operands or "-c" in arguments[:2] or "-e" in arguments[:2]
     if (
         program in ("bash", "sh")
@@ -215,10 +238,18 @@ def _code(program: str, arguments: list[str], operands: list[str], whole: str) -
     ):
         return effect_of(arguments[1]) if whole.count(" -c ") + whole.count(" -lc ") < 10 else Effect("command")
     if is_inline and program in _INTERPRETERS:
-        if _writes(whole):
-            return Effect("edit", _rewritten_files(whole))
+        if writes(whole):
+            return Effect("edit", rewritten_files(whole))
         return Effect("command", runs_code=True)
     if operands[:1] == ["pip"]:
         return Effect("command")
-    script = [operands[0].rpartition("/")[2] if program in _INTERPRETERS else program, *operands[1:2]]
-    return Effect("test" if _CHECKING_SCRIPT.search(script[0]) or script[1:] == ["test"] else "command", runs_code=True)
+    script, rest = (operands[0], operands[1:]) if program in _INTERPRETERS else (path, operands)
+    name = script.rpartition("/")[2]
+    if name in _TESTERS or _TEST_RUNNER.match(name) or rest[:1] == ["test"]:
+        return _tests(rest)
+    return Effect("test" if CHECKING_NAME.search(name) else "command", runs_code=True, scripts=(script,))
+
+
+def _tests(operands: list[str]) -> Effect:
+    named = _paths([word.partition("::")[0] for word in operands if "." in word or "/" in word])
+    return Effect("test", runs_code=True, runs_tests=True, scripts=named)

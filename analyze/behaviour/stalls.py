@@ -1,18 +1,23 @@
 """The stall rules. docs/metrics.md states each, with its measured precision and recall."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Literal, Self
 
 from msgspec import Struct
 
 from seamtap.analyze.behaviour.actions import MESSAGE
+from seamtap.analyze.behaviour.counters import Footer
 from seamtap.analyze.behaviour.distinct_results import DistinctResults, fingerprint
 from seamtap.analyze.behaviour.letting_go import GONE
+from seamtap.analyze.behaviour.results import found_nothing
 from seamtap.analyze.behaviour.steps import Step
+from seamtap.analyze.behaviour.thrashing import Thrashing
+from seamtap.analyze.behaviour.waiting import Waiting
 from seamtap.recordings.errors import WrongUsage
 
-StallKind = Literal["repeat", "cycle", "error_streak", "no_progress"]
+StallKind = Literal["repeat", "cycle", "error_streak", "no_progress", "thrashing", "endless_wait"]
 NUDGE = "You are repeating yourself without making progress. Do something different, or give your final answer now."
 
 
@@ -24,6 +29,8 @@ class Thresholds:
     errors: int = 3  # rejected calls in a row
     no_progress: int = 10  # steps without a new result or edit
     blind_repeats: int = 5  # of the same action in a row, where results cannot be seen
+    failures: int = 8  # times that the same failure is met, with an edit before each
+    polls: int = 50  # in a row, without news
 
     @classmethod
     def parse(cls, given: dict[str, str]) -> Self:
@@ -31,7 +38,7 @@ class Thresholds:
         for name, value in given.items():
             if name not in names:
                 raise WrongUsage(f"there is no stall threshold {name!r}; there are: {', '.join(names)}")
-            least = 2 if "repeats" in name else 1
+            least = 2 if name in ("repeats", "blind_repeats", "failures", "polls") else 1
             if not (value.isascii() and value.isdecimal() and len(value) < 4 and int(value) >= least):
                 raise WrongUsage(f"the stall threshold {name} takes a whole number from {least} to 999, not {value!r}")
         return cls(**{name: int(value) for name, value in given.items()})
@@ -82,6 +89,9 @@ class StallDetector:
         self._results: set[int] = set()
         self._lines: set[str] = set()
         self._outcomes = DistinctResults()
+        self._footer, self._waiting, self._thrashing = Footer(), Waiting(), Thrashing(rules.failures, rules.window)
+        self._thrash: Stall | None = None  # which, unlike any other stall, an edit does not end
+        self._thrashed = 0  # the place of its last step among those that `_thrashing` has
         self._has_waited = False
         self.ongoing: Stall | None = None
         self._unrecovered: list[Stall] = []
@@ -89,22 +99,42 @@ class StallDetector:
     def add(self, step: Step) -> Stall | None:
         """Take the next step, once its result has come or never will. Returns a stall that this step starts."""
         follows_wait, self._has_waited = self._has_waited, step.polling
-        if step.polling:  # what is asked again after a wait may well have a new answer
-            self._recent.clear()
-            self._unchanged.clear()
-            return None
         if step.kind == "finish" and step.result is None:
             return None
         action = fingerprint(
             f"{len(step.action.tool)} {step.action.tool}{step.action.text}".encode(errors="surrogatepass")
         )
+        if step.result:
+            step.footer_lines = self._footer.lines_in(action, step.result)
+        if step.polling:  # what is asked again after a wait may well have a new answer
+            self._recent.clear()
+            self._unchanged.clear()
+            return self._wait(step)
         outcome = self._outcomes.number(step)
-        seen = _Seen(step, action, hash((action, outcome)))
+        is_again = (
+            step.result is not None and self._is_same_edit(step, action) and self._recent[-1].step.failed == step.failed
+        )
+        seen = _Seen(step, action, self._recent[-1].pair if is_again else hash((action, outcome)))
         is_new_action, is_progress = action not in self._actions, self._is_progress(step, action, outcome)
         self._actions.add(action)
         if follows_wait and not is_new_action and not is_progress and step.kind != "edit" and not step.rejected:
             step.polling = True  # the look that the wait was for
-            return None
+            return self._wait(step)
+        self._note(seen, is_new_action, is_progress)
+        thrash = self._follow_failures(step, action)
+        if is_progress:
+            self._waiting.polls = []
+            self._progress(step)
+            return thrash
+        self._idle.append(step)
+        if self.ongoing is None:
+            return self._start(seen)
+        if self.ongoing is not self._thrash:
+            self._extend(step)
+        return thrash
+
+    def _note(self, seen: _Seen, is_new_action: bool, is_progress: bool) -> None:
+        step = seen.step
         self._recent.append(seen)
         if (
             is_new_action
@@ -113,30 +143,58 @@ class StallDetector:
         ):
             self._unchanged.clear()
         elif step.is_edit:  # an old edit made again changes what reads and tests give, but is itself a repeat
-            edits = [earlier for earlier in self._unchanged if earlier.step.kind == "edit"]
-            self._unchanged.clear()
-            self._unchanged.extend(edits)
+            self._keep(lambda earlier: earlier.kind == "edit")
+        elif is_progress:  # going back to a file between new ones is how code is read
+            self._keep(lambda earlier: earlier.kind not in ("read", "search") or bool(earlier.failed))
         self._unchanged.append(seen)
         if step.rejected:
             self._rejected.append(step)
         elif step.result is not None:
             self._rejected = []
-        if is_progress:
-            self._idle, self.ongoing = [], None
-            if step.kind != "finish" and step.result is not None:
-                for stall in self._unrecovered:
-                    stall.recovered = True
-                self._unrecovered = []
-            return None
-        self._idle.append(step)
-        if self.ongoing is None:
-            return self._start(seen)
-        self._extend(step)
+
+    def _keep(self, is_kept: Callable[[Step], bool]) -> None:
+        self._unchanged = deque([each for each in self._unchanged if is_kept(each.step)], self._unchanged.maxlen)
+
+    def _progress(self, step: Step) -> None:
+        self._idle, self.ongoing = [], self._thrash
+        if step.kind != "finish" and step.result is not None:
+            for stall in self._unrecovered:
+                stall.recovered = stall is not self._thrash
+            self._unrecovered = [self._thrash] if self._thrash else []
+
+    def _wait(self, step: Step) -> Stall | None:
+        is_stalled = self.ongoing is not None and self.ongoing.kind == "endless_wait"
+        if self._waiting.is_news(step):
+            if is_stalled:
+                self._progress(step)
+        elif is_stalled:
+            self._extend(step)
+        elif len(polls := self._waiting.polls) >= self.thresholds.polls:
+            return self._found(Stall("endless_wait", polls.copy(), polls[1:], step.result_call))
         return None
+
+    def _follow_failures(self, step: Step, action: int) -> Stall | None:
+        rounds, steps = self._thrashing.add(step, action), self._thrashing.steps
+        if self._thrash and (rounds == [] or not steps):
+            self._thrash = self.ongoing = None
+        if not rounds:
+            return None
+        if self._thrash:
+            later = steps[self._thrashed + 1 :]
+            self._thrash.steps += later
+            self._thrash.wasted += later
+            self._thrashed = len(steps) - 1
+            return None
+        if self.ongoing:
+            return None
+        self._thrashed = len(steps) - 1
+        self._thrash = self._found(Stall("thrashing", steps[rounds[0] :], steps[rounds[0] + 1 :], step.result_call))
+        return self._thrash
 
     def let_go(self, may_go_on: bool) -> set[Step]:
         """Returns the steps whose text it may still need."""
         kept = {*self._rejected, *self._idle, *(each.step for each in (*self._recent, *self._unchanged))}
+        kept.update(self._waiting.polls[:1], self._thrashing.steps)
         if may_go_on:
             kept.update(self._outcomes.firsts())
         else:
@@ -145,11 +203,11 @@ class StallDetector:
 
     def _is_progress(self, step: Step, action: int, result: int) -> bool:
         is_new_action = action not in self._actions
-        if step.rejected:
+        if step.rejected or self._is_same_edit(step, action):
             return False
         if step.result is None:
             return is_new_action
-        is_new_result = result not in self._results
+        is_new_result = result not in self._results and not (step.kind == "search" and found_nothing(step.result))
         self._results.add(result)
         if step.kind == "read" and is_new_result:
             # Paging shows new lines. Reading what was already read, a little shifted, shows only a new heading.
@@ -160,6 +218,15 @@ class StallDetector:
         # A new command that says nothing, or a new use of an unknown tool, may well have changed something.
         may_have_acted = step.kind == "command" and not step.failed and not (step.result and step.action.role)
         return is_new_result or (is_new_action and (step.is_edit or (may_have_acted and step.action.tool != MESSAGE)))
+
+    def _is_same_edit(self, step: Step, action: int) -> bool:
+        """Made again at once, it is no progress, though the file that comes back has grown."""
+        return (
+            step.kind == "edit"
+            and not step.action.effect.runs_code
+            and bool(self._recent)
+            and self._recent[-1].action == action
+        )
 
     def _start(self, seen: _Seen) -> Stall | None:
         step, rules = seen.step, self.thresholds
@@ -174,6 +241,9 @@ class StallDetector:
             stall = Stall("no_progress", self._idle.copy(), self._idle.copy(), step.result_call)
         else:
             return None
+        return self._found(stall)
+
+    def _found(self, stall: Stall) -> Stall:
         if self.stalls and stall.first_call <= self.stalls[-1].last_call:
             return self._resume(stall)
         self.stalls.append(stall)
@@ -186,7 +256,7 @@ class StallDetector:
         stall = self.ongoing = self.stalls[-1]
         later = [step for step in found.steps if step.call > stall.last_call or step is found.steps[-1]]
         stall.steps += later
-        stall.wasted += [step for step in later if step in found.wasted]
+        stall.wasted += filter(set(found.wasted).__contains__, later)
         stall.recovered = False
         self._unrecovered.append(stall)
         return stall
@@ -197,7 +267,7 @@ class StallDetector:
         stall.steps.append(step)
         stall.wasted.append(step)
         # Other rules can fire before a cycle has come round often enough to be known for one.
-        if stall.kind != "error_streak" and stall.period is None and (period := self._period()) > 1:
+        if stall.kind in ("repeat", "no_progress") and stall.period is None and (period := self._period()) > 1:
             cycle = [each.step for each in self._recent][-period * self.thresholds.repeats :]
             stall.kind, stall.period = "cycle", period
             stall.wasted += [each for each in cycle[period:] if each not in stall.wasted]

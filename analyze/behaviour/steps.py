@@ -3,30 +3,28 @@
 import re
 from dataclasses import dataclass, field
 
-from seamtap.analyze.behaviour import agents
+from seamtap.analyze.behaviour import agents, results
 from seamtap.analyze.behaviour.actions import MESSAGE, Action
+from seamtap.analyze.behaviour.counters import counters_masked, without_status
 from seamtap.analyze.behaviour.letting_go import GONE
+from seamtap.analyze.behaviour.results import unwrap
 from seamtap.analyze.behaviour.shell import Kind
-from seamtap.recordings.jsonvalues import as_object, as_text, parse
+
+__all__ = ["Step", "unwrap"]
 
 # What differs between two runs of the same action, and says nothing.
 _VOLATILE = re.compile(
     r"\b(?:0x[0-9a-f]{6,}"
-    r"|\d[\d.,]{0,20} ?(?:[mµun]?s|secs?|seconds?|milliseconds?|min)\b|\d+m[\d.]+s"
+    r"|\d[\d.,]{0,20} ?(?:[mµun]?s|secs?|seconds?|milliseconds?|min)\b|\d{1,9}m[\d.]{1,9}s"
     r"|\d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.,+z-]*|\d\d?:\d\d:\d\d[\d.,]*"
-    r"|[0-9a-f]{8}-[0-9a-f-]{27}|(?=[0-9]*[a-f])(?=[a-f]*[0-9])[0-9a-f]{8,}\b"
-    r"|(?:p?g?pid|pgid|seed|(?:chunk|process|session|request|trace|job|run|call)[ _-]?id|elapsed|duration\w*|timestamp)"
-    r"\W{1,4}[\w.-]*\d[\w.-]*"
+    r"|[0-9a-f]{8}-[0-9a-f-]{27}|(?=[0-9]*+[a-f])(?=[a-f]*+[0-9])[0-9a-f]{8,}\b"
+    r"|(?:p?g?pid|pgid|seed|(?:chunk|process|session|request|trace|job|run|call)[ _-]?id"
+    r"|elapsed|duration\w{0,20}|timestamp)"
+    r"\W{1,4}[\w.-]{0,40}\d[\w.-]*"
     r"|tmp/?[\w-]{6,}|pytest-\d+)",
     re.I,
 )
-_FAILURE_IN_PROSE = re.compile(
-    r"^(?:Traceback \(most recent|FAILED\b|FAIL\b|ERROR\b|npm ERR!|error(?:\[\w+\])?:|fatal:)"
-    r"|\b[1-9]\d* (?:failed|failing|errors?)\b|command not found|No such file or directory",
-    re.M,
-)
-_SOURCE_FILE = re.compile(r"\.(?!(log|out|txt|json|status|pid)$)\w+$")
-_EDGE = 2000  # a verdict is at one end of an output
+_SOURCE_FILE = re.compile(r"\.(?!(log|out|txt|json|status|pid)$)\w++$")
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +40,9 @@ class Step:
     failed: bool | None = None
     rejected: bool = False  # it was not run at all; a failing test is a result, not a rejection
     polling: bool = False
+    exit_code: int | None = None
+    never_started: bool = False  # the program was not there
+    footer_lines: int = 0  # at the end of its result, that the harness wrote
     _stable_result: str | None = field(default=None, repr=False)
 
     @property
@@ -53,10 +54,16 @@ class Step:
         return self.kind == "edit" and not self.rejected
 
     @property
+    def is_check(self) -> bool:
+        """Whether it ran any code."""
+        return self.action.effect.runs_code and not (self.rejected or self.never_started)
+
+    @property
     def stable_result(self) -> str | None:
-        """The result without its durations, times and ids."""
+        """The result without its durations, times, ids and counters."""
         if self._stable_result is None and self.result is not None:
-            self._stable_result = self.result if self.kind == "read" else _VOLATILE.sub("#", self.result)
+            text = counters_masked(self.result, self.footer_lines)
+            self._stable_result = text if self.kind == "read" else _VOLATILE.sub("#", text)
         return self._stable_result
 
     def let_go(self) -> None:
@@ -66,49 +73,43 @@ class Step:
 
     def conclude(self, raw: str, is_error: bool = False) -> None:
         """Take the result as the agent worded it."""
-        action, self.raw_result = self.action, raw
-        self.result, exit_code = unwrap(raw)
-        head = self.result[:300].lstrip()
+        action, self.raw_result, said = self.action, raw, without_status(raw)
+        self.result, exit_code = unwrap(said)
+        head, self.exit_code = self.result[:300].lstrip(), exit_code
         was_not_run = exit_code is None and bool(
             (agents.NOT_RUN.match if self.kind in ("read", "search") else agents.NOT_RUN.search)(head[:120])
         )
         if action.role == "shell" or self.kind == "test":
             self.rejected = was_not_run
-            if exit_code is None:
-                edges = self.result[:_EDGE] + "\n" + self.result[-_EDGE:]
-                runs_something = self.kind in ("test", "command") or action.effect.runs_code
-                self.failed = is_error or (runs_something and bool(_FAILURE_IN_PROSE.search(edges)))
-            else:
-                self.failed = exit_code != 0 and not (self.kind == "search" and exit_code == 1 and not head)
+            self.failed = (is_error and exit_code is None) or self._has_failed(self.result, exit_code)
         elif action.tool == MESSAGE:
             self.rejected = was_not_run
         else:
             self.rejected = was_not_run or is_error or (exit_code is None and bool(agents.TOOL_ERROR.match(head)))
             self.failed = bool(exit_code)
+        if self.kind == "edit" and not self.files and (named := agents.EDITED_FILE.match(head)):
+            action.effect = action.effect._replace(files=(named[1],))
+        if self.is_edit and action.role != "shell" and results.ends_in_test_summary(self.result):
+            action.effect = action.effect._replace(runs_code=True, runs_tests=True)  # this editor tests each edit
+            self.failed = results.reports_failed_tests(self.result[-200:])
         self.rejected |= action.is_malformed
         self.failed = bool(self.failed) or self.rejected
+        self.never_started = self.failed and results.never_started(head)
         # Source code may say "still running" too, so only a command's or a status file's words count.
-        is_status = self.kind == "read" and len(raw) < 400 and not any(map(_SOURCE_FILE.search, self.files))
-        is_waiting = (is_status or self.kind in ("command", "test")) and _is_still_running(raw[-400:])
-        self.polling = not self.rejected and (action.effect.waits or bool(is_waiting))
+        is_status = self.kind == "read" and len(said) < 400 and not any(map(_SOURCE_FILE.search, self.files))
+        is_waiting = (is_status or self.kind in ("command", "test")) and results.is_still_running(said[-400:])
+        is_waiting = is_waiting and not results.reports_failed_tests(self.result)
+        self.polling = not self.rejected and (action.effect.waits or is_waiting)
 
-
-def _is_still_running(tail: str) -> bool:
-    lowered = tail.lower()
-    return any(word in lowered for word in agents.STILL_RUNNING_WORDS) and bool(agents.STILL_RUNNING.search(tail))
-
-
-def unwrap(result: str) -> tuple[str, int | None]:
-    """A tool's own output without the agent's framing, and the exit status if the framing had one."""
-    if result.startswith("{") and ('"returncode"' in result[:40] or '"output"' in result[:40]):
-        fields = as_object(parse(result))
-        code = fields.get("returncode", as_object(fields.get("metadata")).get("exit_code"))
-        if type(code) is int:
-            return "\n".join(filter(None, map(as_text, fields.values()))).strip(), code
-    start, code = 0, None
-    while framing := agents.BEFORE_OUTPUT.match(result, start):
-        start, code = framing.end(), framing["code"] or framing["code2"] or code
-    end = len(result)
-    if framing := agents.AFTER_OUTPUT.search(result, max(start, end - 600)):
-        end, code = framing.start(), framing["code"] or framing["code2"] or code
-    return result[start:end].strip(), None if code is None else int(code)
+    def _has_failed(self, output: str, exit_code: int | None) -> bool:
+        effect = self.action.effect
+        if exit_code:
+            return not (self.kind == "search" and exit_code == 1 and not output)
+        runs_something = self.kind in ("test", "command") or effect.runs_code
+        if exit_code is None:
+            return results.has_timed_out(output, runs_something) or (
+                runs_something and results.tells_of_failure(output)
+            )
+        if effect.hides_status:
+            return results.tells_of_failure(output)
+        return effect.runs_tests and results.reports_failed_tests(output)

@@ -7,13 +7,14 @@ from typing import Literal, get_args
 from seamtap.analyze.behaviour import agents
 from seamtap.analyze.behaviour.actions import MESSAGE
 from seamtap.analyze.behaviour.conversation import read_message
+from seamtap.analyze.behaviour.replies import is_overflow, was_aborted
 from seamtap.analyze.behaviour.stalls import Stall, Thresholds
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.behaviour.threads import CUT_SHORT, Role, Thread, Threader, Turn
 from seamtap.recordings.jsonvalues import as_objects
 from seamtap.recordings.plan import NO_RESULT
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import CLOSING_MESSAGES, Response
+from seamtap.recordings.records import CLOSING_MESSAGES
 
 RunEnding = Literal[
     "finished", "budget", "context_overflow", "output_limit", "breakdown", "interrupted", "stopped", "unknown"
@@ -39,21 +40,6 @@ class Trace:
 
 def is_conversation(call: Call) -> bool:
     return call.request.api not in ("other", "embeddings", "generate") and call.request.body is not None
-
-
-def is_overflow(call: Call) -> bool:
-    """Servers say so with a 400, 413, 422 or 500, or inside a stream that began with a 200."""
-    response = call.response
-    if any(choice.finish_reason == "model_context_window_exceeded" for choice in call.reply):
-        return True
-    if not (response and response.error and response.status in (200, 400, 413, 422, 500)):
-        return False
-    return bool(agents.CONTEXT_OVERFLOW.search(response.error)) or b'"context_length_exceeded"' in call.response_body()
-
-
-def was_aborted(response: Response) -> bool:
-    """vLLM ends its open replies in this way when it shuts down."""
-    return any(choice.finish_reason in ("abort", "error") for choice in response.reply)
 
 
 def follow(threader: Threader, calls: Iterable[Call]) -> Threader:

@@ -1,10 +1,11 @@
 """The commands that read recordings."""
 
-from seamtap.analyze.commands import ablating, analysing, auditing, deciding, reading, reporting, team
+from seamtap.analyze.commands import ablating, analysing, auditing, deciding, prompts, reading, reporting, team
 
 COMMANDS = [
     *reading.COMMANDS,
     *analysing.COMMANDS,
+    *prompts.COMMANDS,
     *ablating.COMMANDS,
     *deciding.COMMANDS,
     *reporting.COMMANDS,

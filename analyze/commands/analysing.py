@@ -12,18 +12,17 @@ from seamtap.analyze import pairings as matrix
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.choosing import Family
 from seamtap.analyze.commands import options
-from seamtap.analyze.commands.common import TOKENS, note_gaps, print_rows, tabulate, telling
+from seamtap.analyze.commands.common import FOR_PEOPLE, TOKENS, note_gaps, print_line, print_rows, tabulate, telling
 from seamtap.analyze.compare import COMPARE_COLUMNS
 from seamtap.analyze.compare import compare as compare_levels
 from seamtap.analyze.facts.figures import IN_TABLES
 from seamtap.analyze.overview import OVERVIEW_COLUMNS, overview
 from seamtap.analyze.summary import Summary
-from seamtap.analyze.text.tables import markdown_text, render
+from seamtap.analyze.text.tables import render
 from seamtap.recordings.columns import AnyRow, columns_of
 from seamtap.recordings.reader import attempt_folders
-from seamtap.recordings.terminal import counted, one_line, pairs, say
+from seamtap.recordings.terminal import counted, pairs, say
 
-_FOR_PEOPLE = ("table", "markdown")
 _SECTIONS = {
     "matrix": (
         "Each pairing",
@@ -117,11 +116,9 @@ def compare(
     print_rows(rows, form, columns, COMPARE_COLUMNS)
     for row in rows:
         line = " ".join([*(value or "-" for value in row["labels"].values()), f"{row['level']}: {row['reading']}"])
-        if form in _FOR_PEOPLE:
-            click.echo(
-                ("\n" if row is rows[0] else "")
-                + (f"- {markdown_text(line)}" if form == "markdown" else one_line(line))
-            )
+        if form in FOR_PEOPLE:
+            click.echo("\n" * (row is rows[0]), nl=False)
+            print_line(line, form)
     if unlabelled := sum(run.label(factor) is None for run in chosen):
         say(f"note: {counted(unlabelled, 'run')} without the label {factor} took no part")
 
@@ -162,9 +159,9 @@ def pairings(
         folder, where, table, matrix.PAIRINGS_COLUMNS, thresholds, row_keys=["reference"] * bool(points)
     )
     rows = [row for row in rows if section in (None, row["section"])]
-    if form not in _FOR_PEOPLE or not rows:
+    if form not in FOR_PEOPLE or not rows:
         print_rows(rows, form)
-    for name, (title, columns) in _SECTIONS.items() if form in _FOR_PEOPLE else ():
+    for name, (title, columns) in _SECTIONS.items() if form in FOR_PEOPLE else ():
         if part := [
             {key: value for key, value in row.items() if key != "section"} for row in rows if row["section"] == name
         ]:
@@ -217,7 +214,7 @@ def budgets(
 
     declared = spending.CURVE_COLUMNS if curve else spending.BUDGET_COLUMNS
     rows, chosen = tabulate(folder, where, table, declared, thresholds)
-    if curve or form not in _FOR_PEOPLE:
+    if curve or form not in FOR_PEOPLE:
         print_rows(rows, form, None, declared)
     else:
         spent = ["runs", "resolved", "ended", "tokens", "median_peak_context", "median_context_growth", "cache_share"]

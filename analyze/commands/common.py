@@ -20,7 +20,7 @@ from seamtap.analyze.sets import summarize_set
 from seamtap.analyze.sets.mapping import map_runs
 from seamtap.analyze.sets.workers import WorkerPool, WorkerPools
 from seamtap.analyze.summary import Summary
-from seamtap.analyze.text.tables import render
+from seamtap.analyze.text.tables import markdown_text, render
 from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.reader import RecordingSet, Run, folder_name
@@ -28,6 +28,7 @@ from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, one_line, say, warn
 
 TOKENS = ["prompt_tokens", "completion_tokens"]
+FOR_PEOPLE = ("table", "markdown")
 _FEW_RUNS = 100
 _FEW_NOTES = 10
 _Row = TypeVar("_Row", bound=AnyRow)
@@ -185,6 +186,11 @@ def print_rows(
     click.echo(render(rows, form, columns, declared), nl=False)
     if not rows:
         say("no rows")
+
+
+def print_line(line: str, form: str) -> None:
+    """A sentence under a table."""
+    click.echo(f"- {markdown_text(line.strip())}" if form == "markdown" else one_line(line))
 
 
 def telling(rows: Sequence[AnyRow], *keys: str) -> list[str]:

@@ -12,6 +12,7 @@ from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.calls import CALL_COLUMNS, STEP_COLUMNS, calls_of, filtered, steps_of
 from seamtap.analyze.commands import options
 from seamtap.analyze.commands.common import (
+    FOR_PEOPLE,
     TOKENS,
     leave_out,
     open_runs,
@@ -22,7 +23,14 @@ from seamtap.analyze.commands.common import (
     workers,
 )
 from seamtap.analyze.facts.figures import IN_TABLES
-from seamtap.analyze.setbacks import FAILURE_COLUMNS, STALL_COLUMNS, failure_rows, stall_rows
+from seamtap.analyze.setbacks import (
+    FAILURE_COLUMNS,
+    SIGNAL_COLUMNS,
+    STALL_COLUMNS,
+    failure_rows,
+    signal_rows,
+    stall_rows,
+)
 from seamtap.analyze.summary import RUN_COLUMNS
 from seamtap.analyze.text.transcript import transcript
 from seamtap.recordings.blobs import unpack
@@ -139,13 +147,34 @@ def stalls(folder: Path, thresholds: Thresholds, where: dict[str, str], form: st
 
 @click.command()
 @options.folder
+@click.option("--signals", is_flag=True, help="Print how often each signal occurs, in unresolved and resolved runs.")
+@options.by
 @options.stall
 @options.where
 @options.form
-def failures(folder: Path, thresholds: Thresholds, where: dict[str, str], form: str) -> None:
+def failures(
+    folder: Path, signals: bool, by: list[str], thresholds: Thresholds, where: dict[str, str], form: str
+) -> None:
     """Print why each unresolved run failed, with the evidence."""
-    rows, _ = tabulate(folder, where, failure_rows, FAILURE_COLUMNS, thresholds, merges=False)
-    print_rows(rows, form, ["run", "resolved", "failure", "failure_from", "failure_evidence"], FAILURE_COLUMNS)
+    if by and not signals:
+        raise click.UsageError("--by needs --signals; `seamtap analyze --by failure` counts the failures")
+    counts = ["labels", "signal", "unresolved", "of_unresolved", "unresolved_share", "resolved", "of_resolved"]
+    counts += ["resolved_share", "meaning"]
+    if signals:
+        table = partial(signal_rows, by=by)
+        return print_rows(tabulate(folder, where, table, SIGNAL_COLUMNS, thresholds)[0], form, counts, SIGNAL_COLUMNS)
+    rows, chosen = tabulate(folder, where, failure_rows, FAILURE_COLUMNS, thresholds, merges=False)
+    print_rows(
+        rows, form, ["run", "resolved", "failure", "failure_from", "signals", "failure_evidence"], FAILURE_COLUMNS
+    )
+    if rows and form in FOR_PEOPLE and any(run.signals for run in chosen):
+        click.echo("\nA signal means something only if it is rarer in resolved runs\n")
+        print_rows(signal_rows(chosen), form, counts, SIGNAL_COLUMNS)
+    if blind := sum(run.resolved is False and bool(run.row["steps"]) and not run.trial.needed for run in chosen):
+        say(
+            f"note: mislocalization cannot be judged for {counted(blind, 'unresolved run')} without a reference patch; "
+            "`seamtap import reference` adds them"
+        )
     if any(row["failure_from"] == "rule" for row in rows):
         say("note: a label from a rule is a suggestion; `seamtap export evidence` prepares a review")
 

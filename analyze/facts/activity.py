@@ -1,11 +1,13 @@
 """When a run was at work, what it spent when, and whether it is going on now."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Literal, TypedDict
 
 from msgspec import Struct
 
+from seamtap.analyze.behaviour.signals import Signal
 from seamtap.analyze.behaviour.trace import Trace
 from seamtap.recordings.columns import Basis, Column, Unit
 from seamtap.recordings.days import quarter_of
@@ -17,22 +19,25 @@ from seamtap.recordings.tally import add_known
 State = Literal["running", "idle", "ended"]
 
 
-class NowColumns(TypedDict):
+class Signals(TypedDict):
+    signals: Annotated[
+        list[str],
+        Column(
+            Unit.TEXT,
+            Basis.RULES | Basis.GRADES,
+            "What may need a look: `stalled` with no progress since, `blocked`, a last call that was `refused` or "
+            "`failed`, and a graded run's [signs of failure](metrics.md#signals).",
+        ),
+    ]
+
+
+class NowColumns(Signals):
     state: Annotated[
         State,
         Column(Unit.TEXT, Basis.TRAFFIC, "Whether it is going on. This depends on the clock, and is never published."),
     ]
     last_call: Annotated[str | None, Column(Unit.TEXT, Basis.TRAFFIC, "When its last call arrived, in UTC.")]
     started: Annotated[str | None, Column(Unit.TEXT, Basis.TRAFFIC, "When it started, in UTC.")]
-    signals: Annotated[
-        list[str],
-        Column(
-            Unit.TEXT,
-            Basis.RULES,
-            "What may need a look: `stalled` with no progress since, `blocked`, or a last call that was `refused` or "
-            "`failed`.",
-        ),
-    ]
 
 
 class ActivityColumns(NowColumns):
@@ -85,7 +90,7 @@ def _started(run: Run) -> datetime | None:
     return min(filter(None, (first, began)), default=None)
 
 
-def activity_columns(run: Run, behaviour: Trace) -> ActivityColumns:
+def activity_columns(run: Run, behaviour: Trace, signs: Mapping[Signal, bool]) -> ActivityColumns:
     started, sent = _started(run), next((call.request.time for call in reversed(run.calls) if call.request.time), None)
     last = next((call for call in reversed(run.calls) if call.request.api != "other" and call.response), None)
     response = last.response if last else None
@@ -102,7 +107,7 @@ def activity_columns(run: Run, behaviour: Trace) -> ActivityColumns:
         "state": "ended",
         "started": started.isoformat() if started else None,
         "last_call": sent.isoformat() if sent else None,
-        "signals": [name for name, is_on in signals.items() if is_on],
+        "signals": [name for name, is_on in (*signals.items(), *signs.items()) if is_on],
         "derived": run.derived.how if run.derived else None,
     }
 

@@ -5,12 +5,14 @@ import textwrap
 from collections.abc import Iterator
 
 from seamtap.analyze.behaviour.conversation import History, Message, newest
+from seamtap.analyze.prompts.misses import misses_of
 from seamtap.recordings.plan import grading_of
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import CLOSING_MESSAGES, ToolCall
 from seamtap.recordings.terminal import counted, one_line, printable
 
 SHORT_LINES, SHORT_CHARACTERS = 20, 2000
+_POOR_LOSS = 0.2  # of the prompt tokens
 
 
 def transcript(run: Run, *, only: int | None = None, full: bool = False) -> Iterator[str]:
@@ -74,6 +76,8 @@ def closing_line(run: Run) -> str:
     else:
         bound = "at least " if run.tally.unmetered_calls else ""
         words.append(f"{bound}{prompt:,} prompt + {completion:,} completion tokens")
+    if poor := _poor_cache(run):
+        words.append(poor)
     if run.tally.unmetered_calls:
         words.append(f"{counted(run.tally.unmetered_calls, 'call')} without final usage")
     if run.tally.refused_calls:
@@ -84,6 +88,18 @@ def closing_line(run: Run) -> str:
         words.append(f"exit status {run.end.exit_code}")
     words.append({True: "resolved", False: "not resolved", None: "ungraded"}[run.resolved])
     return ", ".join(words)
+
+
+def _poor_cache(run: Run) -> str | None:
+    """A short run has a low share too, so it counts only if calls missed a prefix that they could have reused."""
+    counts = [call.response for call in run.calls if call.response and call.response.cached_tokens is not None]
+    prompt, cached = sum(each.prompt_tokens or 0 for each in counts), run.tally.cached or 0
+    if (
+        cached >= prompt * (1 - _POOR_LOSS)
+        or sum(each["lost_tokens"] or 0 for each in misses_of(run)) < prompt * _POOR_LOSS
+    ):
+        return None
+    return f"a poor cache share of {cached / prompt:.0%} (`seamtap cache` says why)"
 
 
 def _marks(text: str, calls: list[ToolCall]) -> set[str]:

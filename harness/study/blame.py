@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from seamtap.analyze.behaviour.trace import Trace, is_overflow, was_aborted
+from seamtap.analyze.behaviour.replies import is_overflow, was_aborted
+from seamtap.analyze.behaviour.trace import Trace
 from seamtap.recordings.reader import Call, Run
 
 _SERVER_SAYS_NO = (401, 403, 404, 429)  # a wrong key, model or API, or a rate limit

@@ -1,0 +1,93 @@
+"""What a tool's result says: its own output, its exit status, and whether it tells of a failure or a wait."""
+
+import re
+
+from seamtap.analyze.behaviour import agents
+from seamtap.recordings.jsonvalues import as_object, as_text, parse
+
+_EDGE = 2000  # a verdict is at one end of an output
+_COUNT = r"(?<![\w.])[1-9]\d*+ "
+_FAILED_TESTS = re.compile(
+    r"^(?:FAILED\b|FAIL\b|--- FAIL\b|not ok \d|FAILURES!|DO \*NOT\* COMMIT)|BUILD FAIL|test result: FAILED"
+    rf"|{_COUNT}(?:(?:tests? )?(?:failed|failing|failures?)\b(?!:)|errors?(?: in \d|\.$))"
+    r"|, (?:Failures|Errors): [1-9]|^Failed! ",
+    re.M,
+)
+_PASSED_TESTS = re.compile(rf"{_COUNT}(?:passed|passing)\b|^OK\b|^ok\s|BUILD SUCCESS|test result: ok", re.M)
+_TEST_SUMMARY = re.compile(r"^\W{0,60}\d{1,9} (?:passed|failed)\b.{0,80}(?:\n</\w{1,30}>)?\Z", re.M)
+_NEVER_STARTED = re.compile(
+    r"command not found|\d: [\w./-]{1,80}: not found|is not recognized as|JAVA_HOME is not|: No module named [^'\"]"
+)
+_FAILURE_IN_PROSE = re.compile(
+    r"^(?:Traceback \(most recent|ERROR\b|npm ERR!|npm error|error(?:\[\w++\])?:|fatal:|panic:|E {3}|make.{0,5}: \*{3})"
+    rf"|^[\w.]{{0,80}}(?:Error|Exception)(?::|$)|\d:? error\b|\berror TS\d|Segmentation fault|{_COUNT}errors?\b"
+    rf"|No such file or directory|FullyQualifiedErrorId|{_NEVER_STARTED.pattern}",
+    re.M,
+)
+_NOTHING_FOUND = re.compile(r"\W{0,20}no (?:\w{1,9} )?(?:match|result|file)\w{0,2} (?:were |was )?found", re.I)
+_EXIT_KEYS = ("returncode", "exit_code", "exitCode", "return_code")
+
+
+def unwrap(result: str) -> tuple[str, int | None]:
+    """A tool's own output without the agent's framing, and the exit status if the framing had one."""
+    if result.startswith("{") and any(f'"{key}"' in result for key in _EXIT_KEYS):
+        fields = as_object(parse(result))
+        code = next(
+            (each[key] for each in (fields, as_object(fields.get("metadata"))) for key in _EXIT_KEYS if key in each),
+            None,
+        )
+        if type(code) is int:
+            return "\n".join(filter(None, map(as_text, fields.values()))).strip(), code
+    start, code = 0, None
+    while framing := agents.BEFORE_OUTPUT.match(result, start):
+        start, code = framing.end(), _code_in(framing) or code
+    end = len(result.rstrip())
+    if framing := agents.AFTER_OUTPUT.search(result, max(start, end - 600), end):
+        end, code = framing.start(), _code_in(framing) or code
+    return result[start:end].strip(), None if code is None else int(code)
+
+
+def _code_in(framing: re.Match[str]) -> str | None:
+    return framing[framing.lastindex] if framing.lastindex else None
+
+
+def edges(output: str) -> str:
+    return output if len(output) < 2 * _EDGE else f"{output[:_EDGE]}\n{output[-_EDGE:]}"
+
+
+def reports_failed_tests(output: str) -> bool:
+    return bool(_FAILED_TESTS.search(edges(output)))
+
+
+def tells_of_failure(output: str) -> bool:
+    """For want of an exit status. Tests that pass may well log errors."""
+    if reports_failed_tests(output):
+        return True
+    return bool(_FAILURE_IN_PROSE.search(edges(output))) and not _PASSED_TESTS.search(output[-300:])
+
+
+def ends_in_test_summary(output: str) -> bool:
+    tail = output[-200:]
+    return ("passed" in tail or "failed" in tail) and bool(_TEST_SUMMARY.search(tail))
+
+
+def never_started(output: str) -> bool:
+    return bool(_NEVER_STARTED.search(output[:300]))
+
+
+def found_nothing(output: str) -> bool:
+    """Such an answer often repeats the question, and is no news for that."""
+    return bool(_NOTHING_FOUND.match(output))
+
+
+def has_timed_out(output: str, is_anywhere: bool) -> bool:
+    """A file that was read may tell of timeouts too, so there only the start counts."""
+    text = edges(output) if is_anywhere else output[:300]
+    if "time" not in (lowered := text.lower()) and "took" not in lowered:
+        return False
+    return bool((agents.TIMED_OUT.search if is_anywhere else agents.TIMED_OUT.match)(text))
+
+
+def is_still_running(tail: str) -> bool:
+    lowered = tail.lower()
+    return any(word in lowered for word in agents.STILL_RUNNING_WORDS) and bool(agents.STILL_RUNNING.search(tail))

@@ -1,0 +1,71 @@
+"""The same failure again and again, with edits between."""
+
+import re
+from dataclasses import dataclass, field
+
+from seamtap.analyze.behaviour.distinct_results import fingerprint
+from seamtap.analyze.behaviour.results import edges
+from seamtap.analyze.behaviour.steps import Step
+
+_NAMES_A_FAILURE = re.compile(r"error|exception|fail|assert|panic|fatal|expected|not ok|timed out", re.I)
+_COUNT_OF_TESTS = re.compile(
+    r"(?<![\w.])\d++ (?:tests? )?(?:fail|pass|error)\w*|(?:failures|errors|run)[=:] ?\d+", re.I
+)
+# Edits move lines and change values. A number inside a name, as in test_3, says which thing failed.
+_LOOSE_NUMBER = re.compile(r"(?<![\w.\[])\d[\d.]*+")
+_FAILURES = 3  # an agent may swing between this many; one more is progress
+_WORD = re.compile(r"[^\W\d_]")
+
+
+def failure_in(step: Step) -> tuple[int, bool]:
+    """A fingerprint of what failed, and whether the result names it and does not only count it."""
+    text = edges(step.stable_result or "")
+    lines = [line.strip() for line in text.split("\n")]
+    said = "\n".join([line for line in lines if _NAMES_A_FAILURE.search(line)] or lines)
+    named = _LOOSE_NUMBER.sub("#", _COUNT_OF_TESTS.sub("", said)).replace("in #", "")
+    whole = f"{_COUNT_OF_TESTS.findall(text)}{named}"
+    return fingerprint(whole.encode(errors="surrogatepass")), bool(_WORD.search(named))
+
+
+@dataclass
+class Thrashing:
+    """Follows the checks of one thread, since the last one that got further."""
+
+    limit: int
+    window: int
+    steps: list[Step] = field(default_factory=list)  # from the first of those failures
+    _rounds: dict[int, list[int]] = field(default_factory=dict)  # for each failure, its places in `steps`
+    _checks: set[int] = field(default_factory=set)  # the actions that showed them
+    _last_edit: int = -1
+    _last_failure: int = -1
+
+    def add(self, step: Step, action: int) -> list[int] | None:
+        """The places of this step's failure once it has come often enough; [] if the failure has gone; else None."""
+        is_check = step.result is not None and not step.rejected and (step.action.effect.runs_code or step.failed)
+        is_check = is_check and (step.kind in ("test", "command") or step.action.effect.runs_code)
+        if self.steps and len(self.steps) - self._last_failure > self.window:
+            self.restart()
+        if not (self.steps or (is_check and step.failed)):
+            return None
+        self.steps.append(step)
+        place = len(self.steps) - 1
+        if step.is_edit or (step.kind == "command" and not step.action.role and not step.failed and step.result):
+            self._last_edit = place  # a tool that is not known may be an editor
+        if not is_check or not (step.failed or action in self._checks):
+            return None
+        if not step.failed:
+            self.restart()
+            return []
+        failure, is_named = failure_in(step)
+        if failure not in self._rounds and action in self._checks and len(self._rounds) >= _FAILURES:
+            self.restart()
+            self.add(step, action)
+            return []
+        rounds, self._last_failure = self._rounds.setdefault(failure, []), place
+        self._checks.add(action)
+        if not rounds or self._last_edit > rounds[-1]:
+            rounds.append(place)
+        return rounds if len(rounds) >= self.limit * (1 if is_named else 2) else None
+
+    def restart(self) -> None:
+        self.steps, self._rounds, self._checks, self._last_edit, self._last_failure = [], {}, set(), -1, -1

@@ -1,0 +1,111 @@
+"""What a run changed, and how it checked that."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from seamtap.analyze.behaviour.steps import Step
+from seamtap.recordings.diffs import file_sections, patched_files
+from seamtap.recordings.reader import Run
+
+_TEST = re.compile(
+    r"(?:^|/)(?:tests?/|__tests__/|spec/|test_|tests?\.py$|conftest\.py$)|_test\.|\.(?:test|spec)\.|Tests?\.\w++$"
+)
+_SCRATCH = re.compile(r"test|repro|debug|verify|check|scratch|tmp|temp\b|demo|example|try_|issue|bug", re.I)
+_PROSE = re.compile(r"(?:^|/)[A-Z]++$|\.(?:md|rst|adoc|txt|patch|diff|bak|orig|gitignore|mailmap)$")
+_MOVES_WORK = re.compile(r"\bgit (?:stash|reset)\b")
+
+
+def same_file(one: str, other: str) -> bool:
+    """Agents give paths from any folder, so one path may be the other's end."""
+    one, other = ("/" + path.replace("\\", "/").removeprefix("./").lstrip("/") for path in (one, other))
+    return one.endswith(other) or other.endswith(one)
+
+
+def is_among(path: str, others: Iterable[str]) -> bool:
+    return any(same_file(path, other) for other in others)
+
+
+def is_test(path: str) -> bool:
+    return bool(_TEST.search(path))
+
+
+def reference_files(run: Run) -> list[str]:
+    return next((grade.reference_files for grade in reversed(run.grades) if grade.reference_files), [])
+
+
+def _name(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+class Work:
+    def __init__(self, run: Run, steps: Sequence[Step]) -> None:
+        self.steps, self.patch, self.reference = steps, run.patch, reference_files(run)
+        self._own: dict[str, bool] = {}  # by name, whether the agent made the file and did not find it
+        self._were_run = {_name(path) for step in steps for path in step.action.effect.scripts}
+        self._editors = {
+            _name(path) for step in steps if step.action.effect.rewrites for path in step.action.effect.created
+        }
+        for step in (step for step in steps if not step.rejected and step.kind in ("read", "edit")):
+            for path in step.files:
+                self._own.setdefault(_name(path), path in step.action.effect.created)
+
+    def is_own(self, path: str) -> bool:
+        return self._own.get(_name(path), False) and not is_among(path, self.reference)
+
+    def _is_scratch(self, path: str) -> bool:
+        """Something that an agent writes to make or try its fix, and that is no part of it."""
+        if is_among(path, self.reference):
+            return False
+        is_loose = path.startswith("/tmp/") and path.count("/") == 2
+        is_named_so = _SCRATCH.search(_name(path)) or _name(path) in self._editors
+        return is_loose or is_test(path) or (self.is_own(path) and bool(is_named_so))
+
+    def _is_minor(self, path: str) -> bool:
+        """Prose; or a new script that was run, which is the work itself only where there is no other."""
+        return bool(_PROSE.search(path)) or (self.is_own(path) and _name(path) in self._were_run)
+
+    @cached_property
+    def fixes(self) -> list[Step]:
+        """The edits that needed a check."""
+        edits = [
+            (step, [path for path in step.files if not self._is_scratch(path)])
+            for step in self.steps
+            if step.is_edit and (step.files or not _MOVES_WORK.search(step.action.text))
+        ]
+        of_code = [step for step, files in edits if not step.files or not all(map(self._is_minor, files))]
+        return of_code or [step for step, files in edits if files]
+
+    @cached_property
+    def changed(self) -> list[str] | None:
+        """From the patch, or else from the steps. None if an edit names no file."""
+        if self.patch:
+            return list(patched_files(self.patch))
+        edits = [step for step in self.steps if step.is_edit]
+        files = dict.fromkeys(
+            path for step in edits for path in step.files if is_test(path) or not self._is_scratch(path)
+        )
+        return list(files) if all(step.files for step in self.fixes) else None
+
+    @cached_property
+    def checks(self) -> list[Step]:
+        """Those since the last fix."""
+        since = self.steps[self.steps.index(self.fixes[-1]) :] if self.fixes else []
+        return [step for step in since if step.is_check]
+
+    @property
+    def needed(self) -> list[str]:
+        """The reference patch's code."""
+        return [path for path in self.reference if not (is_test(path) or _PROSE.search(path))] or self.reference
+
+    @property
+    def edited_tests(self) -> list[str]:
+        """Test files that were there before."""
+        found = [
+            each
+            for each in file_sections(self.patch or "")
+            if "\n--- /dev/null" not in each and "\nnew file mode" not in each
+        ]
+        in_patch = [path for section in found for path in patched_files(section)]
+        edited = [path for step in self.steps if step.is_edit for path in step.files if not self.is_own(path)]
+        return [path for path in dict.fromkeys([*in_patch, *edited]) if is_test(path)]

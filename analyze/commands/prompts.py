@@ -1,0 +1,106 @@
+"""The commands that say where the prompt tokens went."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from seamtap.analyze import cache_misses
+from seamtap.analyze import context as spending
+from seamtap.analyze.commands import options
+from seamtap.analyze.commands.common import FOR_PEOPLE, leave_out, print_line, print_rows, tabulate, workers
+from seamtap.analyze.facts.figures import total
+from seamtap.analyze.prompts.misses import misses_of
+from seamtap.analyze.prompts.shares import Shares, shares_of
+from seamtap.analyze.sets.mapping import map_runs
+from seamtap.analyze.summary import Summary
+from seamtap.recordings.columns import AnyRow
+from seamtap.recordings.reader import RecordingSet, Run, folder_name
+from seamtap.recordings.terminal import counted, say
+
+_Result = TypeVar("_Result")
+_FEW_RESULTS = 5
+
+
+def _of_each(folder: Path, runs: Sequence[Summary], function: Callable[[Run], _Result]) -> dict[str, _Result]:
+    names = {run.name for run in runs}
+    folders = [each for each in RecordingSet(folder).folders if folder_name(each) in names]
+    with workers() as pool:
+        return {each.name: each.result for each in map_runs(function, folders, pool, leave_out)}
+
+
+def _note_unseen(runs: Sequence[Summary], so: str) -> None:
+    if rebuilt := sum(bool(run.row["steps"]) and run.row["evidence"] == "imported" for run in runs):
+        say(f"note: the prompts of {counted(rebuilt, 'imported run')} were rebuilt from a log, so {so}")
+    if redacted := sum(run.row["derived"] == "redacted" for run in runs):
+        say(f"note: text was taken out of {counted(redacted, 'run')}, so {so}")
+
+
+@click.command()
+@options.folder
+@options.by
+@click.option("--calls", is_flag=True, help="Print a row for each call that missed.")
+@options.where
+@options.form
+def cache(folder: Path, by: list[str], calls: bool, where: dict[str, str], form: str) -> None:
+    """Print why calls could not reuse the server's prefix cache, and what that lost."""
+
+    def table(runs: list[Summary]) -> Sequence[AnyRow]:
+        misses = _of_each(folder, runs, misses_of)
+        each_call = [row for run in runs for row in misses.get(run.name, ())]
+        return each_call if calls else cache_misses.causes(runs, by, misses)
+
+    declared = cache_misses.MISS_COLUMNS if calls else cache_misses.CAUSE_COLUMNS
+    row_keys = ["calls", "lower_bound"] * (not calls)
+    rows, chosen = tabulate(folder, where, table, declared, merges=not calls, row_keys=row_keys)
+    columns = ["run", "call", "cause", "lost_tokens", "where", "before", "after"]
+    print_rows(rows, form, columns if calls else ["labels", "cause", "runs", "calls", "lost_tokens", "share"], declared)
+    for cause in dict.fromkeys(row["cause"] for row in rows) if form in FOR_PEOPLE and not calls else ():
+        row = next(row for row in rows if row["cause"] == cause)
+        place = f", at {row['where']}" if row["where"] else ""
+        click.echo()
+        print_line(f"{cause}: the worst is call {row['call']} of {row['run']}{place}", form)
+        for side in ("before", "after") if row["where"] else ():
+            print_line(f"  {side + ':':7} {row[side]!r}", form)
+        print_line(f"  {row['advice']}", form)
+    if blind := sum(bool(run.row["calls"]) and run.row["cached_tokens"] is None for run in chosen):
+        say(
+            f"note: no cached tokens were reported for {counted(blind, 'run')}, so losses and evictions are unknown "
+            "there; vLLM needs --enable-prompt-tokens-details"
+        )
+    _note_unseen(chosen, "a change that cannot be seen there shows as evicted")
+
+
+@click.command()
+@options.folder
+@options.by
+@click.option("--results", is_flag=True, help="Print the single tool results that cost most over their lifetime.")
+@options.where
+@options.form
+def context(folder: Path, by: list[str], results: bool, where: dict[str, str], form: str) -> None:
+    """Print what the prompt tokens were spent on, as estimates that add up to the server's counts."""
+    shares: dict[str, Shares] = {}
+
+    def table(runs: list[Summary]) -> Sequence[AnyRow]:
+        shares.update(_of_each(folder, runs, shares_of))
+        return spending.costliest_results(runs, shares) if results else spending.parts(runs, by, shares)
+
+    declared = spending.RESULT_COLUMNS if results else spending.PART_COLUMNS
+    rows, chosen = tabulate(folder, where, table, declared, merges=not results)
+    of_results = ["run", "call", "tool", "sends", "share", "estimated_tokens", "action"]
+    print_rows(rows, form, of_results if results else ["labels", "part", "tool", "share", "estimated_tokens"], declared)
+    if form in FOR_PEOPLE and not results and (worst := spending.costliest_results(chosen, shares)):
+        click.echo("\nThe single results that cost most; --results lists more\n")
+        print_rows(worst[:_FEW_RESULTS], form, of_results, spending.RESULT_COLUMNS)
+    whole = spending.shared_out(chosen, shares)
+    if whole:
+        say(f"note: these are estimates; they share out the server's count of {counted(whole, 'prompt token')}")
+    if rest := (total(run.row["prompt_tokens"] for run in chosen) or 0) - (whole or 0):
+        say(f"note: left out: {counted(rest, 'prompt token')} of calls whose prompts cannot be read")
+    if unmetered := total(run.row["unmetered_calls"] for run in chosen):
+        say(f"note: {counted(unmetered, 'call')} lacked final token counts, and only what is known is shared out")
+    _note_unseen(chosen, "what is missing there is spread over the rest")
+
+
+COMMANDS = [cache, context]

@@ -1,0 +1,1 @@
+"""What each call's prompt was made of, and how it differed from the one before."""

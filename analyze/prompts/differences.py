@@ -1,0 +1,90 @@
+"""The first place where a prompt differs from the one before it."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Literal, NamedTuple
+
+from seamtap.analyze.behaviour.conversation import Message
+from seamtap.analyze.prompts.layout import TEMPLATE_SETTINGS, Sent, shared_length
+from seamtap.recordings.jsonvalues import as_json_text, well_formed
+
+Cause = Literal["system_changed", "tools_changed", "history_edited", "compaction", "model_changed", "evicted"]
+_BEFORE, _AFTER = 40, 80  # characters shown around the first that differs
+
+
+class Difference(NamedTuple):
+    cause: Cause
+    where: str | None = None
+    before: str | None = None
+    after: str | None = None
+
+
+def _in_text(cause: Cause, where: str, before: str, after: str) -> Difference:
+    place = shared_length(before, after)
+    start, end = max(0, place - _BEFORE), place + _AFTER
+    shown = (well_formed("…" * (start > 0) + text[start:end] + "…" * (len(text) > end)) for text in (before, after))
+    return Difference(cause, f"{where}, character {place + 1}", *shown)
+
+
+def _fields(message: Message | None) -> Iterator[tuple[str, str]]:
+    if message:
+        yield "reasoning", message.reasoning
+        yield from (("tool result", result.text) for result in message.results)
+        yield message.role, message.text
+        yield from (("tool call", f"{call.name} {call.arguments}") for call in message.tool_calls)
+
+
+def _ids(message: Message | None) -> Iterator[tuple[str, str]]:
+    if message:
+        yield (
+            "call id",
+            " ".join([*(each.id for each in message.tool_calls), *(each.call_id for each in message.results)]),
+        )
+
+
+def _path(sent: Sent, place: int) -> str:
+    apart, history = sent.prompt.keys
+    return apart if apart and place == 0 else f"{history}[{place - bool(apart)}]"
+
+
+def _in_messages(
+    cause: Cause, sent: Sent, offset: int, old: list[Message], new: list[Message], *, of_ids: bool = False
+) -> Difference | None:
+    """One history may go on where the other ends, but a system prompt may not."""
+    start, read = shared_length(old, new), _ids if of_ids else _fields
+    pairs = (
+        zip_longest(old[start:], new[start:])
+        if cause == "system_changed"
+        else zip(old[start:], new[start:], strict=False)
+    )
+    for place, both in enumerate(pairs, offset + start):
+        filled = ([field for field in read(message) if field[1]] for message in both)
+        for one, other in zip_longest(*filled, fillvalue=("", "")):
+            if one != other:
+                what = other[0] if one[0] in (other[0], "") else one[0] if not other[0] else f"{one[0]}, now {other[0]}"
+                path = _path(sent, place)
+                return _in_text(cause, path if path == what else f"{path} ({what})", one[1], other[1])
+    return None
+
+
+def first_difference(before: Sent, sent: Sent) -> Difference | None:
+    old, new = before.call.request.model, sent.call.request.model
+    if old != new:
+        return Difference("model_changed", "model", old, new)
+    if before.prompt.tools != sent.prompt.tools:
+        place = shared_length(before.prompt.tools, sent.prompt.tools)
+        both = ("".join(each.prompt.tools[place : place + 1]) for each in (before, sent))
+        return _in_text("tools_changed", f"tools[{place}]", *both)
+    is_shorter = sent.turn.is_compacted or len(sent.history) < len(before.history)
+    return _in_messages("system_changed", sent, 0, before.system, sent.system) or _in_messages(
+        "compaction" if is_shorter else "history_edited", sent, len(sent.system), before.history, sent.history
+    )
+
+
+def possible_difference(before: Sent, sent: Sent) -> Difference | None:
+    """One that only some servers put into the prompt, so it is a cause only where the counts show a miss."""
+    for key in TEMPLATE_SETTINGS:
+        old, new = before.prompt.settings.get(key), sent.prompt.settings.get(key)
+        if old != new:
+            return _in_text("system_changed", key, as_json_text(old), as_json_text(new))
+    return _in_messages("history_edited", sent, len(sent.system), before.history, sent.history, of_ids=True)

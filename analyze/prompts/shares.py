@@ -1,0 +1,144 @@
+"""Sharing each call's prompt tokens out among the pieces of its prompt.
+
+Where a prompt extends the one before, the rise in the server's count is exactly what the new messages cost, so only
+that rise is shared by guesswork. The work for a call is in proportion to what changed.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from heapq import nlargest
+from typing import Any, NamedTuple
+
+from seamtap.analyze.behaviour.actions import Action
+from seamtap.analyze.behaviour.conversation import Message
+from seamtap.analyze.behaviour.trace import trace
+from seamtap.analyze.prompts import pieces
+from seamtap.analyze.prompts.layout import Sent, prompts_of, shared_length
+from seamtap.analyze.prompts.pieces import Part, Piece
+from seamtap.recordings.jsonvalues import well_formed
+from seamtap.recordings.reader import Run
+from seamtap.recordings.tally import add_known
+
+MOST_RESULTS = 100
+_BELIEVABLE = 4  # times that a rise may differ from the guess, before something unseen must have changed
+
+_CLEARLY = 1.5
+
+
+class Result(NamedTuple):
+    spent: float
+    call: int
+    tool: str | None
+    action: str | None
+    sends: int
+
+
+class Shares(NamedTuple):
+    tokens: int | None  # that were shared out
+    parts: dict[tuple[Part, str | None], float]
+    results: list[Result]  # the costliest
+
+
+@dataclass
+class _Stack:
+    """The system prompt or the history, as it was last sent."""
+
+    items: list[object] = field(default_factory=list)
+    held: list[tuple[list[Piece], int, float]] = field(default_factory=list)  # with the sends and scale on entry
+
+
+class _Conversation:
+    def __init__(self) -> None:
+        self.pieces: dict[tuple[object, object], list[Piece]] = {}
+        self._tools, self._system, self._history = _Stack(), _Stack(), _Stack()
+        self._asked: dict[str | None, Action] = {}
+        self._size = 0.0  # of the pieces that are in the prompt
+        self._sends, self._scales = 0, 0.0  # how many prompts there were, and the sum of their counts over `_size`
+        self._rate = 1.0  # the server's tokens for each that is guessed
+
+    def add(self, sent: Sent) -> None:
+        fresh: list[Piece] = []
+        entered = [
+            *self._become(self._tools, [tuple(sent.prompt.tools)], sent, fresh),
+            *self._become(self._system, sent.system, sent, fresh),
+            *self._become(self._history, sent.history, sent, fresh),
+        ]
+        known = self._size + sum(piece.tokens for piece in entered) - sum(piece.tokens for piece in fresh)
+        self._weigh(fresh, max(0, (sent.tokens or 0) - known))
+        self._size += sum(piece.tokens for piece in entered)
+        self._sends += 1
+        self._scales += sent.tokens / self._size if sent.tokens else 0
+
+    def end(self) -> None:
+        for stack in (self._tools, self._system, self._history):
+            self._cut(stack, 0)
+
+    def _weigh(self, fresh: list[Piece], rise: float) -> None:
+        guess = sum(piece.tokens for piece in fresh)
+        if rise and guess and not self._scales:
+            self._rate = rise / guess
+        rate, thinking = self._rate, [piece for piece in fresh if piece.part == "reasoning"]
+        rest = guess - sum(piece.tokens for piece in thinking)
+        # Many templates leave earlier reasoning out, and then the count does not rise by it.
+        if 0 < rest < guess / _CLEARLY and 1 / _CLEARLY < rise / (rest * rate) < min(_CLEARLY, (guess / rest) ** 0.5):
+            guess = rest
+            for piece in thinking:
+                piece.tokens = 0
+        if guess and 1 / _BELIEVABLE < rise / (guess * rate) < _BELIEVABLE:
+            rate = rise / guess
+        for piece in fresh:
+            piece.tokens *= rate
+
+    def _become(self, stack: _Stack, items: list[Any], sent: Sent, fresh: list[Piece]) -> list[Piece]:
+        """Returns the pieces that enter it, and adds to `fresh` those that were never sent before."""
+        kept = shared_length(stack.items, items)
+        self._cut(stack, kept)
+        stack.items = items
+        if kept and kept < len(items) and items[kept - 1].role == "assistant":
+            self._asked |= pieces.actions_of(items[kept - 1], sent.turn.thread.has_tools)
+        for place, item in enumerate(items[kept:], kept):
+            is_message = isinstance(item, Message)
+            # The same words may answer two actions, so a result in text is known by the reply before it too.
+            is_answer = is_message and place and item.role == "user" and items[place - 1].role == "assistant"
+            if (key := (item, items[place - 1] if is_answer and not item.results else None)) not in self.pieces:
+                self.pieces[key] = pieces.of_message(item, self._asked) if is_message else pieces.of_tools(list(item))
+                for piece in self.pieces[key]:
+                    piece.first_call = sent.call.number
+                fresh += self.pieces[key]
+            self._asked.pop(None, None)
+            if is_message and item.role == "assistant":
+                self._asked |= pieces.actions_of(item, sent.turn.thread.has_tools)
+            stack.held.append((self.pieces[key], self._sends, self._scales))
+        return [piece for held, _, _ in stack.held[kept:] for piece in held]
+
+    def _cut(self, stack: _Stack, length: int) -> None:
+        for held, sends, scales in stack.held[length:]:
+            for piece in held:
+                piece.sends += self._sends - sends
+                piece.spent += piece.tokens * (self._scales - scales)
+                self._size -= piece.tokens
+        del stack.held[length:]
+
+
+def shares_of(run: Run) -> Shares:
+    conversations: dict[int, _Conversation] = {}
+    total = None
+    for _, sent in prompts_of(trace(run)):
+        if sent.prompt.messages:
+            conversations.setdefault(sent.turn.thread.number, _Conversation()).add(sent)
+            total = add_known(total, sent.tokens)
+    for conversation in conversations.values():
+        conversation.end()
+    found = [piece for each in conversations.values() for made in each.pieces.values() for piece in made]
+    parts: dict[tuple[Part, str | None], float] = defaultdict(float)
+    for piece in found:
+        parts[piece.part, piece.tool and well_formed(piece.tool)] += piece.spent
+    results = nlargest(MOST_RESULTS, (each for each in found if each.part == "tool_results"), lambda each: each.spent)
+    return Shares(total, dict(parts), [_result(piece) for piece in results if piece.spent])
+
+
+def _result(piece: Piece) -> Result:
+    tool, action = (
+        (well_formed(piece.action.tool), well_formed(piece.action.text[:200])) if piece.action else (None, None)
+    )
+    return Result(piece.spent, piece.first_call, tool, action, piece.sends)
