@@ -26,6 +26,20 @@ def keeps_refusing(agent):
 
 
 FIX = "sed -i s/a/b/ /repo/src/calc.py"
+EDITOR = "p = 'src/calc.py'\nopen(p, 'w').write(open(p).read().replace('a', 'b'))"
+WRITE_EDITOR = f"cat > fix.py <<EOF\n{EDITOR}\nEOF"
+
+
+def editor_by_tool(agent):
+    agent.do("write", {"path": "/tmp/edit.py", "content": EDITOR}, "Written.")
+    steps("python3 /tmp/edit.py")(agent)
+
+
+def no_runner(agent):
+    agent.run("pytest", "bash: pytest: command not found", 127)
+    agent.say("Done.")
+
+
 OVERFLOW = {"error": {"message": "This model's maximum context length is 2048 tokens."}}
 CASES = {
     "server error": (then([FIX], lambda agent: agent.send({}, status=500)), "breakdown", "exchange_breakdown"),
@@ -44,6 +58,29 @@ CASES = {
     "never found it": (steps("cat README.md"), "finished", "mislocalization"),
     "untested": (steps("pytest", FIX, "git diff"), "finished", "insufficient_validation"),
     "tested": (steps(FIX, "pytest", "echo x > test_more.py", "rm scratch.py"), "finished", "wrong_fix"),
+    "a script that edits": (steps(WRITE_EDITOR, "python fix.py"), "finished", "insufficient_validation"),
+    "the same, in one line": (steps(f"{WRITE_EDITOR}\npython fix.py"), "finished", "insufficient_validation"),
+    "the same, then tested": (steps(WRITE_EDITOR, "python fix.py && pytest"), "finished", "wrong_fix"),
+    "the same, by a tool": (editor_by_tool, "finished", "insufficient_validation"),
+    "a program that writes a report": (
+        steps(
+            "cat > src/calc.py <<EOF\nopen('report.html', 'w')\nEOF", "python src/calc.py", "cp report.html old.html"
+        ),
+        "finished",
+        "wrong_fix",
+    ),
+    "only chores": (steps(FIX, "pip install -e .", "black src", "rm -r x"), "finished", "insufficient_validation"),
+    "no test runner": (then([FIX], no_runner), "finished", "insufficient_validation"),
+    "the project's program": (steps(FIX, "calc --add 1 2"), "finished", "wrong_fix"),
+    "a build": (steps(FIX, "cargo build"), "finished", "wrong_fix"),
+    "piped into it": (steps(FIX, "echo 1 | python src/calc.py"), "finished", "wrong_fix"),
+    "then a changelog": (steps(FIX, "pytest", "sed -i 1ix CHANGES.rst", "git stash"), "finished", "wrong_fix"),
+    "then a file of its own": (steps(FIX, "pytest", "echo x > repro2.py"), "finished", "wrong_fix"),
+    "then a source file named so": (
+        steps(FIX, "pytest", "sed -i s/a/b/ src/check_types.py"),
+        "finished",
+        "insufficient_validation",
+    ),
     "only read": (steps("cat src/calc.py"), "finished", "undetermined"),
     "lost": (then(["cat src/calc.py"], lambda agent: agent.send(None)), "interrupted", "undetermined"),
 }
@@ -64,6 +101,46 @@ def test_the_first_rule_that_applies(out, tmp_path, name):
 
 def test_without_a_reference_nothing_is_called_mislocalized(out):
     assert summarize(play(out, CASES["wrong file"][0], resolved=False)).row["failure"] == "wrong_fix"
+    said = seamtap("failures", out)
+    assert "cannot be judged" in said.stdout and "cannot be judged for 1 unresolved run" in said.stderr
+
+
+def test_signals_are_counted_in_resolved_runs_too(out, tmp_path):
+    def failing(agent):
+        agent.run(FIX)
+        agent.run("pytest | tail", "1 failed")
+        agent.say("Done.")
+
+    both = "sed -i s/a/b/ src/io.py"
+    scripts = {
+        "failing": (failing, False),
+        "own-test": (steps(FIX, both, "echo x > test_mine.py", "pytest test_mine.py"), False),
+        "weakened": (steps(FIX, both, "sed -i /assert/d tests/test_calc.py", "./tests/runtests.py"), None),
+        "solved": (steps(FIX, "python -m unittest"), True),
+        "ungraded": (steps(FIX), None),
+    }
+    for name, (script, resolved) in scripts.items():
+        play(out, script, name, resolved, {"task": name})
+        (tmp_path / f"{name}.patch").write_text(PATCH + PATCH.replace("calc", "io") + PATCH.replace("calc.py", "a.md"))
+    report = {"weakened": {"resolved": False, "tests_status": {"PASS_TO_PASS": {"success": [], "failure": ["t"]}}}}
+    (tmp_path / "report.json").write_text(json.dumps(report))
+    seamtap("import", "swebench", tmp_path / "report.json", "--out", out)
+    seamtap("import", "reference", *tmp_path.glob("*.patch"), "--out", out)
+    assert {row["run"]: row["signals"] for row in rows("runs", out)} == {
+        "failing": ["submitted_failing", "partial_change"],
+        "own-test": ["never_ran_tests"],
+        "weakened": ["broke_tests", "edited_tests"],
+        "solved": ["partial_change"],
+        "ungraded": [],
+    }
+    keys = ("unresolved", "of_unresolved", "resolved", "of_resolved", "resolved_share")
+    counts = {row["signal"]: [row[key] for key in keys] for row in rows("failures", out, "--signals")}
+    assert (counts["partial_change"], counts["broke_tests"]) == ([1, 3, 1, 1, 1.0], [1, 1, 0, 0, None])
+    assert "resolved_share" in seamtap("failures", out).stdout
+    assert [(*row["labels"].values(), row["runs"]) for row in rows("analyze", out, "--by", "failure,ended")] == [
+        ("wrong_fix", "finished", 3),
+        (None, "finished", 2),
+    ]
 
 
 def test_a_refusal_at_the_budget_is_no_breakdown(proxied, out):

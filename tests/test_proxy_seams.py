@@ -1,9 +1,11 @@
 import json
+import threading
 
 import pytest
 
 from seamtap.analyze.behaviour.conversation import History
 from seamtap.analyze.behaviour.stalls import NUDGE
+from seamtap.proxy import live
 from seamtap.proxy.rewriting import within_budget
 from seamtap.proxy.seams import Seams
 from seamtap.recordings import jsonspans, read_run
@@ -60,6 +62,42 @@ def test_stall_nudge_adds_one_message_while_the_stall_lasts(send, upstream, out,
     sent = calls[4].request_json()
     assert upstream.seen[4].json == sent | {key: [*sent[key], {"role": "user", "content": NUDGE}]}
     assert [served.body for served in upstream.seen] == [call.forwarded_body() for call in calls]
+
+
+def loop_beside_a_colleague(agent):
+    colleague = Agent(agent.writer, agent.api, task="Something else.")
+    for number in range(5):
+        agent.run("pytest", "1 failed", 1)
+        colleague.run(f"cat {number}.py", f"code {number}")
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(("name", "last"), [("default", [401, 200, 401, 200]), ("named", [401] * 4)])
+def test_stall_stop_stops_a_named_run_but_only_one_conversation_of_a_shared_one(send, tmp_path, name, last, restart):
+    assert send(loop_beside_a_colleague, "messages", Seams(stall_stop=True), name, restart) == [200] * 6 + last
+    assert rows("budgets", tmp_path / "scripts")[0]["stall_stop_saves"] == 110 * last.count(401)
+
+
+def test_no_call_waits_while_a_long_run_is_read_back_and_none_is_missed(upstream, tmp_path, out, monkeypatch):
+    def script(agent):
+        for number in range(40):
+            agent.run(f"cat {number}.py" if number < 4 else "pytest", f"out {min(number, 4)}", 1)
+
+    def post(client, call):
+        upstream.answer = lambda served: served.send(call.response_body())
+        return client.post(call.request_body(), f"/r/run{call.request.path}").status
+
+    calls, may_read = iter(play(tmp_path / "scripts", script).calls), threading.Event()
+    with start_proxy(upstream=upstream.url, out=out) as client:
+        assert [post(client, next(calls)) for _ in range(6)] == [200] * 6
+    monkeypatch.setattr(live, "READ_BACK_CALLS", 5)
+    held = live._READER.submit(may_read.wait, 60)
+    with start_proxy(upstream=upstream.url, out=out, seams=Seams(stall_stop=True)) as client:
+        assert ([post(client, next(calls)) for _ in range(4)], held.done()) == ([200] * 4, False)
+        may_read.set()
+        live._READER.submit(int).result()
+        assert post(client, next(calls)) == 401
+    assert "repeat in calls 5 to 10" in read_run(out / "run").call(11).response.cause
 
 
 def test_with_both_a_stall_is_nudged_before_it_is_stopped(send):

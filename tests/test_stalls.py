@@ -185,3 +185,123 @@ def test_a_stall_has_its_range_its_tokens_and_whether_the_run_recovered(out, rec
     assert rows("runs", out)[0]["failure"] == (None if recovers else "loop_or_budget")
     assert rows("stalls", out, "--stall", "repeats=6") == []
     assert "no_progress" in seamtap("stalls", out, "--stall", "repeat=6", status=2).stderr
+
+
+def rounds(count, output, edit=None):
+    edit = edit or (lambda agent, n: agent.run(f"sed -i s/x/{n}/ a.py"))
+    return each(count, lambda agent, n: (edit(agent, n), agent.run("make check", output(n), 2)))
+
+
+THRASHING = {
+    "a line that moves": rounds(9, lambda n: f'File "a.py", line {n + 7}\n    x = v{n}\nKeyError: name'),
+    "a value that changes": rounds(9, lambda n: f"FAILED test_a - assert {n} == 99\n1 failed, 3 passed in 0.{n}s"),
+    "two failures in turn": rounds(17, lambda n: f"error: {'ab'[n % 2]} is undefined"),
+    "only a count of failures": rounds(17, lambda n: "1 failed"),
+    "an editor that is not known": rounds(
+        9, lambda n: "error: no", lambda agent, n: agent.do("mutate", {"to": n}, "ok")
+    ),
+    "reads between": rounds(
+        9, lambda n: "error: no", lambda agent, n: (agent.run(f"cat f{n}.c", f"c{n}"), agent.run(f"echo {n} > a.c"))
+    ),
+    "edit and check in one line": each(
+        9, lambda agent, n: agent.run(f"sed -i s/x/{n}/ a.py && pytest | tail", "FAILED t")
+    ),
+}
+GETTING_ON = {
+    "a handful of rebuilds": rounds(7, lambda n: "error: expected ;"),
+    "fewer failures each time": rounds(20, lambda n: f"FAILED test_a\n{20 - n} failed"),
+    "another test each time": rounds(20, lambda n: f"FAILED test_{n}\n1 failed"),
+    "a pass now and then": each(
+        5,
+        lambda agent, n: (
+            rounds(5, lambda _: "error: no", lambda a, m: a.run(f"echo {n}{m} > a.c"))(agent),
+            agent.run("make check", f"ok {n}"),
+        ),
+    ),
+    "a short wait for CI": each(
+        9, lambda agent, n: agent.run("gh run view 7", "lint  completed\ntest  in_progress", 8)
+    ),
+    "a short wait for a pod": each(9, lambda agent, n: agent.run("kubectl get pods", f"web  0/1  Pending  {n}s")),
+    "a long wait with progress": each(90, lambda agent, n: agent.do("job", {"id": 1}, f"still running\n{n}% done")),
+    "a long log that grows": each(90, lambda agent, n: agent.run("sleep 9; tail -2 a.log", f"epoch {n}\nloss 0.{n}")),
+    "going back to one file": each(
+        9, lambda agent, n: (agent.run("cat a.py", "A"), agent.run(f"cat f{n}.py", f"B{n}"))
+    ),
+    "searching again between reads": each(
+        9, lambda agent, n: (agent.run("ls", "f"), agent.do("read", {"path": f"{n}"}, f"B{n}"))
+    ),
+    "numbers in a tool's own block": each(
+        12, lambda agent, n: agent.do("look", {}, f"Queue\n<output>{n} jobs</output>")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", THRASHING)
+def test_thrashing(out, name):
+    assert [kind for kind, _, _ in stalls(out, THRASHING[name])] == ["thrashing"]
+
+
+@pytest.mark.parametrize("name", GETTING_ON)
+def test_what_only_looks_like_a_stall(out, name):
+    assert stalls(out, GETTING_ON[name]) == []
+
+
+@pytest.mark.parametrize("code", [0, 1])
+def test_an_edit_does_not_end_thrashing_but_a_pass_does(out, code):
+    def script(agent):
+        rounds(10, lambda n: "error: no")(agent)
+        agent.run("sed -i s/a/b/ a.py")
+        agent.run("make check", "error: no" * code, code)
+        agent.say("Done.")
+
+    play(out, script)
+    (stall,) = rows("stalls", out)
+    keys = ("first_call", "last_call", "stop_at", "tokens", "recovered")
+    assert [stall[key] for key in keys] == ([2, 22, 17, 20 * 110, False] if code else [2, 20, 17, 18 * 110, True])
+
+
+WAITS = {
+    "a count of polls": lambda agent, n: agent.do("job", {"id": 1}, f"status: pending (poll {n})"),
+    "sleeping and looking": lambda agent, n: agent.run("sleep 5; curl localhost/health", "refused", 7),
+    "a sleep before each look": sleep_then_look,
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_a_wait_without_news_is_bounded(out, name):
+    assert stalls(out, each(24, WAITS[name]), name="short") == []
+    ((kind, _, last),) = stalls(out, each(60, WAITS[name]))
+    assert (kind, last >= 60) == ("endless_wait", True)
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        "{}\n<run_state>\nOpen tabs: f{n}.py\n</run_state>",
+        "{}\n\n[step {n} of 50]",
+        "{}\nYou have {n} turns left.",
+        "Context: {n},400 tokens\n{}",
+        "{}\n<wallet>{n}.5 credits</wallet>",
+        "{}\n---\nIteration: {n}",
+    ],
+)
+@pytest.mark.parametrize("command", ["cat a.py", "grep -rn limit ."])
+def test_what_a_harness_adds_does_not_hide_a_loop(out, added, command):
+    script = each(3, lambda agent, n: agent.do("bash", {"command": command}, added.format("a = 1\nb = 2", n=n + 9)))
+    assert stalls(out, script) == [("repeat", 1, 3)]
+
+
+def test_a_counter_in_any_words_is_learnt_from_different_actions(out):
+    commands = ["ls", "cat a.py", *["grep x a.py"] * 3]
+    script = each(5, lambda agent, n: agent.run(commands[n], f"{commands[n]} said\nGuthaben {90 - n}"))
+    assert stalls(out, script) == [("repeat", 3, 5)]
+
+
+def test_one_edit_made_over_and_over_though_the_file_grows(out):
+    script = each(3, lambda agent, n: agent.do("insert", {"path": "a.py", "text": "x"}, "x\n" * (n + 1)))
+    assert stalls(out, script) == [("repeat", 1, 3)]
+
+
+def test_searches_that_find_nothing_are_no_news_though_they_echo_the_question(out):
+    script = each(10, lambda agent, n: agent.do("grep", {"pattern": "w" * n}, f"No matches found for {'w' * n}"))
+    assert stalls(out, script) == [("no_progress", 1, 10)]

@@ -74,7 +74,7 @@ BEFORE_OUTPUT = re.compile(
     r"|(?:Process exited with code|Exit code:?) (-?\d{1,9})\n?"  # Codex, Claude Code
     r"|(?:Chunk ID|Wall time|Original token count): .*+\n|Output:\n"  # Codex
     r"|Command: (?s:.{0,20000}?)\nDirectory: .*+\n(?:Output: |Stdout:)"  # Qwen Code and others
-    r"|EXECUTION RESULT of \[\w++\]:\n|OBSERVATION:\n"  # OpenHands and SWE-agent, in text
+    r"|EXECUTION RESULT of \[\w++\]:\n|OBSERVATION:\n|<observation>\n"  # OpenHands, SWE-agent and Moatless
     r"|The result of executing that last command is:\s*|Command \w++ returned: "  # RepairAgent
     r"|\[\w++(?s: for '.{0,2000}?)?\] Result:\s*|Command executed\.\s*"  # Cline
     r"|Command (?:executed successfully \(|failed with )exit code (-?\d{1,9})\)?\.\s*"
@@ -82,7 +82,7 @@ BEFORE_OUTPUT = re.compile(
 AFTER_OUTPUT = re.compile(
     r"\n?\[(?:The command completed|Command finished) with exit code (-?\d{1,9})"  # OpenHands
     r"|\nError: .*+\nExit Code: (-?\d{1,9})"  # Qwen Code
-    r"|\n?</output>$"  # mini-swe-agent, in text
+    r"|\n?</(?:output|observation)>$"  # mini-swe-agent and Moatless
     r"|(?:^|\n)\W{0,3}(?i:(?:(?:command|process) (?:\w{1,9} ){0,2})?exit(?:ed with)?[ _](?:code|status))"  # any other
     r"\W{1,3}?(-?\d{1,9})\W{0,3}?(?:\n[\w ]{1,30}: .{0,60}){0,3}$"
 )
@@ -90,7 +90,7 @@ AFTER_OUTPUT = re.compile(
 EDITED_FILE = re.compile(r"\[File: (\S++)")
 # The harness stopped a command that took too long.
 TIMED_OUT = re.compile(
-    r"\W{0,3}(?:error: |the last )?(?:command|execution|process|shell)\b(?s:.{0,200}?) timed out"
+    r"\W{0,3}(?:error: )?(?:the (?:last )?)?(?:command|execution|process|shell)\b(?s:.{0,200}?) timed out"
     r"|timed out and has been killed|was cancelled because it took|\W{0,3}(?:error: )?timed out(?: after \d|: bash)"
     r"|(?:command|execution|process)\b.{0,60}exceed\w{1,3} (?:the )?time",
     re.I,
@@ -111,6 +111,8 @@ TOOL_ERROR = re.compile(
     r"|an error occurred|ran into \[errno|file not found|found multiple matches|the user rejected)",
     re.I,
 )
+# How an editor says, at either end of its answer, that it found nothing to change.
+EDIT_REFUSED = re.compile(r"^Your edit could not be applied|\bnot found in [\w./-]{1,200}\.\w{1,9}$", re.I)
 STILL_RUNNING = re.compile(
     r"still (running|in progress|building|waiting)|no new output|process running with session"
     r"|(status|state)\W{1,5}(running|pending|queued|in.progress)|not (yet )?(ready|finished|done)"
@@ -140,7 +142,9 @@ BUDGET_EXITS = re.compile(
     r"limitsexceeded|timeexceeded|exit_cost|exit_total_execution_time|timeout|max.?(iter|turns)|budget", re.I
 )
 CONTEXT_EXITS = re.compile(r"exit_context|contextwindow", re.I)
-BREAKDOWN_EXITS = re.compile(r"formaterror|exit_format|exit_api|api\w*error|ratelimit|badrequest|servererror", re.I)
+BREAKDOWN_EXITS = re.compile(
+    r"formaterror|exit_format|exit_api|api\w{0,30}error|ratelimit|badrequest|servererror", re.I
+)
 # Hidden from reviewers, along with a run's own harness and model.
 GIVEAWAYS = re.compile(
     r"mini.?swe.?agent|swe.?agent|opencode|open.?hands|\baider\b|\bcodex\b|\bqwen[\w.-]*|\bclaude[\w.-]*|\bgemini[\w.-]*"

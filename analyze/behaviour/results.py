@@ -17,6 +17,7 @@ _PASSED_TESTS = re.compile(rf"{_COUNT}(?:passed|passing)\b|^OK\b|^ok\s|BUILD SUC
 _TEST_SUMMARY = re.compile(r"^\W{0,60}\d{1,9} (?:passed|failed)\b.{0,80}(?:\n</\w{1,30}>)?\Z", re.M)
 _NEVER_STARTED = re.compile(
     r"command not found|\d: [\w./-]{1,80}: not found|is not recognized as|JAVA_HOME is not|: No module named [^'\"]"
+    r"|sh: (?:line \d{1,9}: )?\S{1,200}: No such file"
 )
 _FAILURE_IN_PROSE = re.compile(
     r"^(?:Traceback \(most recent|ERROR\b|npm ERR!|npm error|error(?:\[\w++\])?:|fatal:|panic:|E {3}|make.{0,5}: \*{3})"
@@ -85,7 +86,8 @@ def has_timed_out(output: str, is_anywhere: bool) -> bool:
     text = edges(output) if is_anywhere else output[:300]
     if "time" not in (lowered := text.lower()) and "took" not in lowered:
         return False
-    return bool((agents.TIMED_OUT.search if is_anywhere else agents.TIMED_OUT.match)(text))
+    is_said = (agents.TIMED_OUT.search if is_anywhere else agents.TIMED_OUT.match)(text)
+    return bool(is_said) and not ends_in_test_summary(output)
 
 
 def is_still_running(tail: str) -> bool:

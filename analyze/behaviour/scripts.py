@@ -7,6 +7,7 @@ _WRITES = re.compile(r"""open\([^()\n]{0,200}["'][wa][bt+]?["']|\.write_text\(|w
 _QUOTED_PATH = re.compile(r"""["']([\w./-]{1,200}\.[A-Za-z]{1,5})["']""")
 _BUILDS_AN_EXAMPLE = re.compile(r"makedirs\(|mkdir\(|mkdtemp|TemporaryDirectory|NamedTemporaryFile")
 _SCRIPT = re.compile(r"\.(?:py|js|rb|pl|sh)$")
+CODE = re.compile(r"\.(?:pyi?|pyx|[cm]?[jt]sx?|java|kt|scala|go|rs|cc?|cpp|h|hpp|cs|rb|php|swift|sh|toml|cfg|ya?ml)$")
 CHECKING_NAME = re.compile(r"test|repro|verify|check", re.I)
 
 
@@ -18,5 +19,8 @@ def writes(script: str) -> bool:
 @lru_cache(maxsize=2)  # asked once for each part of a command
 def rewritten_files(script: str, name: str = "") -> tuple[str, ...]:
     """`name` is that of the file that the script is saved in."""
-    is_editor = not name or (_SCRIPT.search(name) and not CHECKING_NAME.search(name.rpartition("/")[2]))
-    return tuple(dict.fromkeys(_QUOTED_PATH.findall(script)))[:20] if is_editor and writes(script) else ()
+    if name and (not _SCRIPT.search(name) or CHECKING_NAME.search(name.rpartition("/")[2])):
+        return ()
+    paths = dict.fromkeys(_QUOTED_PATH.findall(script)) if writes(script) else {}
+    # A saved program that writes a report or a table is no editor.
+    return tuple(path for path in paths if not name or (CODE.search(path) and path != name))[:20]

@@ -205,7 +205,7 @@ def _program(words: list[str], whole: str) -> Effect | None:
     if program in ("apply_patch", "applypatch", "patch") or (program == "git" and operands[:1] == ["apply"]):
         return Effect("edit", patched_files(whole))
     if program in ("tee", "touch", "mv", "cp") and not any(word.endswith(".log") for word in operands):
-        return Effect("edit", _paths(operands[-1:]))
+        return Effect("edit", _paths(operands[-1:]), created=_paths(operands[-1:]))
     if program == "git":
         return Effect(
             _GIT.get(operands[0], "command") if operands else "command", _paths([w for w in operands[1:] if "." in w])

@@ -176,6 +176,7 @@ class StallDetector:
     def _follow_failures(self, step: Step, action: int) -> Stall | None:
         rounds, steps = self._thrashing.add(step, action), self._thrashing.steps
         if self._thrash and (rounds == [] or not steps):
+            self._thrash.recovered = rounds == []
             self._thrash = self.ongoing = None
         if not rounds:
             return None

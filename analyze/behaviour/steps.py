@@ -86,6 +86,9 @@ class Step:
             self.rejected = was_not_run
         else:
             self.rejected = was_not_run or is_error or (exit_code is None and bool(agents.TOOL_ERROR.match(head)))
+            self.rejected |= self.kind == "edit" and any(
+                map(agents.EDIT_REFUSED.search, (head[:100], self.result[-220:]))
+            )
             self.failed = bool(exit_code)
         if self.kind == "edit" and not self.files and (named := agents.EDITED_FILE.match(head)):
             action.effect = action.effect._replace(files=(named[1],))
@@ -97,7 +100,9 @@ class Step:
         self.never_started = self.failed and results.never_started(head)
         # Source code may say "still running" too, so only a command's or a status file's words count.
         is_status = self.kind == "read" and len(said) < 400 and not any(map(_SOURCE_FILE.search, self.files))
-        is_waiting = (is_status or self.kind in ("command", "test")) and results.is_still_running(said[-400:])
+        is_waiting = (is_status or self.kind in ("command", "test")) and any(
+            results.is_still_running(each[-400:]) for each in (said, self.result)
+        )
         is_waiting = is_waiting and not results.reports_failed_tests(self.result)
         self.polling = not self.rejected and (action.effect.waits or is_waiting)
 

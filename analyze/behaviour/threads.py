@@ -157,7 +157,7 @@ class Threader:
         messages = prompt.messages
         prompts = {turn: turn.prompt for turn in latest if turn.prompt}
         own = {turn: each.messages for turn, each in prompts.items() if is_same_agent(each, prompt)}
-        alike = own | {turn: each.messages for turn, each in prompts.items() if each.tools == prompt.tools}
+        alike = own | {turn: each.messages for turn, each in prompts.items() if bool(each.tools) == bool(prompt.tools)}
 
         def first(among: dict[Turn, list[Message]], test: Callable[[Turn, list[Message]], object]) -> Turn | None:
             return next((turn for turn, before in among.items() if test(turn, before)), None)

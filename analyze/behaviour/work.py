@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from seamtap.analyze.behaviour.scripts import CODE
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.recordings.diffs import file_sections, patched_files
 from seamtap.recordings.reader import Run
@@ -62,8 +63,10 @@ class Work:
         return is_loose or is_test(path) or (self.is_own(path) and bool(is_named_so))
 
     def _is_minor(self, path: str) -> bool:
-        """Prose; or a new script that was run, which is the work itself only where there is no other."""
-        return bool(_PROSE.search(path)) or (self.is_own(path) and _name(path) in self._were_run)
+        """Prose, new data, or a new script that was run. It is the work itself only where there is no other."""
+        return bool(_PROSE.search(path)) or (
+            self.is_own(path) and (_name(path) in self._were_run or not CODE.search(path))
+        )
 
     @cached_property
     def fixes(self) -> list[Step]:

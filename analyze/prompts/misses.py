@@ -57,7 +57,7 @@ def _miss(run: Run, before: Sent, sent: Sent, lost: int | None, block: int | Non
     if found := first_difference(before, sent):
         assert sent.call.response
         is_rounding = block and lost is not None and sent.call.response.cached_tokens and lost < block + _REPLY_OPENING
-        return None if is_rounding else found  # a server may drop what differed
+        return None if is_rounding and found.cause != "compaction" else found  # a server may drop what differed
     if lost is None or lost < max(block or 0, _USUAL_BLOCK) + _REPLY_OPENING:
         return None
     servers = run.upstream_of(before.call), run.upstream_of(sent.call)

@@ -54,6 +54,7 @@ class _Conversation:
         self._asked: dict[str | None, Action] = {}
         self._size = 0.0  # of the pieces that are in the prompt
         self._sends, self._scales = 0, 0.0  # how many prompts there were, and the sum of their counts over `_size`
+        self._has_reasoning = False
         self._rate = 1.0  # the server's tokens for each that is guessed
 
     def add(self, sent: Sent) -> None:
@@ -64,8 +65,14 @@ class _Conversation:
             *self._become(self._history, sent.history, sent, fresh),
         ]
         known = self._size + sum(piece.tokens for piece in entered) - sum(piece.tokens for piece in fresh)
+        if sent.tokens and self._has_reasoning and any(piece.part == "user" for piece in fresh):
+            known -= self._drop_reasoning(
+                set(entered),
+                known + self._rate * sum(each.tokens for each in fresh if each.part != "reasoning") - sent.tokens,
+            )
         self._weigh(fresh, max(0, (sent.tokens or 0) - known))
         self._size += sum(piece.tokens for piece in entered)
+        self._has_reasoning |= any(piece.part == "reasoning" and piece.tokens for piece in entered)
         self._sends += 1
         self._scales += sent.tokens / self._size if sent.tokens else 0
 
@@ -73,13 +80,27 @@ class _Conversation:
         for stack in (self._tools, self._system, self._history):
             self._cut(stack, 0)
 
+    def _drop_reasoning(self, entered: set[Piece], shortfall: float) -> float:
+        """Many templates leave earlier reasoning out once the user speaks. Returns its tokens, if the count fell so."""
+        held = [(each, scales) for made, sends, scales in self._history.held if sends < self._sends for each in made]
+        thinking = [(each, scales) for each, scales in held if each.part == "reasoning" and each not in entered]
+        tokens = sum(piece.tokens for piece, _ in thinking)
+        if abs(shortfall - tokens) >= tokens / 4:
+            return 0
+        for piece, scales in thinking:
+            piece.spent += piece.tokens * (self._scales - scales)
+        for piece, _ in thinking:
+            piece.tokens = 0
+        self._size, self._has_reasoning = self._size - tokens, False
+        return tokens
+
     def _weigh(self, fresh: list[Piece], rise: float) -> None:
         guess = sum(piece.tokens for piece in fresh)
         if rise and guess and not self._scales:
             self._rate = rise / guess
         rate, thinking = self._rate, [piece for piece in fresh if piece.part == "reasoning"]
         rest = guess - sum(piece.tokens for piece in thinking)
-        # Many templates leave earlier reasoning out, and then the count does not rise by it.
+        # Some templates never have reasoning, and then the count does not rise by it.
         if 0 < rest < guess / _CLEARLY and 1 / _CLEARLY < rise / (rest * rate) < min(_CLEARLY, (guess / rest) ** 0.5):
             guess = rest
             for piece in thinking:
