@@ -38,7 +38,7 @@ class StepRow(OfRun, InThread):
     result: Annotated[str | None, Column(Unit.TEXT, Basis.RULES, "What came back, cut at 2,000 characters.")]
     failed: Annotated[
         bool | None,
-        Column(Unit.FLAG, Basis.RULES, "Whether it exited with an error or was rejected; null without a result."),
+        Column(Unit.FLAG, Basis.RULES, "Whether it met an error, timed out or was rejected; null without a result."),
     ]
     rejected: Annotated[bool, Column(Unit.FLAG, Basis.RULES, "Whether it was not run at all. A failing test was run.")]
     polling: Annotated[bool, Column(Unit.FLAG, Basis.RULES, "Whether it waits for something.")]

@@ -54,6 +54,11 @@ CASES = {
     "loop": (then(["ls"] * 4, lambda agent: agent.say("I give up.")), "finished", "loop_or_budget"),
     "overflow": (then([FIX], lambda agent: agent.send(OVERFLOW, status=400)), "context_overflow", "loop_or_budget"),
     "cut reply": (then([FIX], lambda agent: agent.say("Well", finish="length")), "output_limit", "loop_or_budget"),
+    "a reply that runs on": (
+        then([FIX], lambda agent: agent.say("Now.\nGo.\n" * 99)),
+        "output_limit",
+        "loop_or_budget",
+    ),
     "wrong file": (steps("sed -i s/a/b/ src/mycalc.py", "pytest"), "finished", "mislocalization"),
     "never found it": (steps("cat README.md"), "finished", "mislocalization"),
     "untested": (steps("pytest", FIX, "git diff"), "finished", "insufficient_validation"),
@@ -75,6 +80,11 @@ CASES = {
     "a build": (steps(FIX, "cargo build"), "finished", "wrong_fix"),
     "piped into it": (steps(FIX, "echo 1 | python src/calc.py"), "finished", "wrong_fix"),
     "then a changelog": (steps(FIX, "pytest", "sed -i 1ix CHANGES.rst", "git stash"), "finished", "wrong_fix"),
+    "then notes, of a new program": (
+        steps("echo 1 > src/calc.py", "echo 1 > app.py", "python app.py", "echo done >> ~/notes.md"),
+        "finished",
+        "wrong_fix",
+    ),
     "then a file of its own": (steps(FIX, "pytest", "echo x > repro2.py"), "finished", "wrong_fix"),
     "then a source file named so": (
         steps(FIX, "pytest", "sed -i s/a/b/ src/check_types.py"),
@@ -97,6 +107,11 @@ def test_the_first_rule_that_applies(out, tmp_path, name):
     assert (unresolved["ended"], unresolved["failure"], bool(unresolved["failure_evidence"])) == (ended, failure, True)
     assert ungraded["failure"] == (failure if failure in ("exchange_breakdown", "loop_or_budget") else None)
     assert (solved["failure"], ungraded["resolved"], solved["resolved"]) == (None, None, True)
+
+
+@pytest.mark.parametrize(("last", "failure"), [("cat a.py", "loop_or_budget"), ("./hand-in", "wrong_fix")])
+def test_a_run_that_its_harness_cut_off_is_not_blamed_for_checking_nothing(out, last, failure):
+    assert summarize(play(out, then([FIX, last], lambda agent: None), resolved=False)).row["failure"] == failure
 
 
 def test_without_a_reference_nothing_is_called_mislocalized(out):

@@ -97,6 +97,8 @@ def test_openais_shell_and_patch_tools(out):
     [
         ("<observation>\nString 'x' not found in src/a.py\n</observation>", True, True, False),
         ("<observation>\nEdited.\n\n7 passed. 1 failed. 0 errors.\n</observation>", True, False, True),
+        ("Your edit could not be applied to the program.", True, True, False),
+        ("The patch applies. Some tests have failed.  Please try again.", True, False, True),
         ("Edited. It now reads:\n9 print('5 passed', 'not found in a.py')", False, False, False),
     ],
 )

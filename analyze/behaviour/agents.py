@@ -102,7 +102,8 @@ NOT_RUN = re.compile(
     r"|Your proposed edit has introduced new syntax error|No replacement was performed|Error validating"
     r"|failed to parse function arguments|unsupported call|The arguments provided to the tool are invalid"
     r"|Previous response had parsing errors|\[ERROR\] You did not use a tool|Cannot execute '|unknown (tool|command)"
-    r"|tool \S{1,80} not found|The tool execution failed with|The user denied this|Missing value for required",
+    r"|tool \S{1,80} not found|The tool execution failed with|The user denied this|Missing value for required"
+    r"|calls? (seems?|is|are) (not |in)valid|edit could not be applied|locations is not precise",
     re.I,
 )
 # How a tool other than a shell starts to say that it did nothing.
@@ -111,8 +112,8 @@ TOOL_ERROR = re.compile(
     r"|an error occurred|ran into \[errno|file not found|found multiple matches|the user rejected)",
     re.I,
 )
-# How an editor says, at either end of its answer, that it found nothing to change.
-EDIT_REFUSED = re.compile(r"^Your edit could not be applied|\bnot found in [\w./-]{1,200}\.\w{1,9}$", re.I)
+# How an editor ends by saying that it found nothing to change.
+EDIT_REFUSED = re.compile(r"\bnot found in [\w./-]{1,200}\.\w{1,9}$", re.I)
 STILL_RUNNING = re.compile(
     r"still (running|in progress|building|waiting)|no new output|process running with session"
     r"|(status|state)\W{1,5}(running|pending|queued|in.progress)|not (yet )?(ready|finished|done)"

@@ -33,6 +33,9 @@ def by_rule(run: Run, trace: Trace) -> Verdict:
         return Verdict("loop_or_budget", trace.why)
     if run.resolved is None:
         return Verdict(None, None)
+    last = trace.steps[-1] if trace.steps and trace.ended == "stopped" else None
+    if last and last.action.id and last.result is None and last.kind != "command":  # which may be a way to finish
+        return Verdict("loop_or_budget", f"the harness stopped it at call {last.call}, in the middle of its work")
     work = Work(run, trace.steps)
     failure, evidence = _by_its_work(work, trace.why)
     return Verdict(failure, evidence + _NO_REFERENCE * (bool(trace.steps or work.patch) and not work.reference))
@@ -49,6 +52,8 @@ def _by_its_work(work: Work, why_it_ended: str) -> tuple[Failure, str]:
     if not fixes or work.patch == "":
         if fixes or any(step.is_edit for step in work.steps):
             return "undetermined", "its patch is empty" if fixes else "it edited only tests and scratch files"
+        if any(step.action.role == "delegate" for step in work.steps):
+            return "undetermined", "it delegated work, and no edit was seen in what was recorded"
         return "undetermined", "no edit was seen" if work.steps else why_it_ended
     if not work.checks:
         tried = any(step.never_started and step.call >= fixes[-1].call for step in work.steps)

@@ -1,4 +1,4 @@
-"""Replies that say that the server could not go on."""
+"""Replies that say that the server or the model could not go on."""
 
 from seamtap.analyze.behaviour import agents
 from seamtap.recordings.reader import Call
@@ -13,6 +13,12 @@ def is_overflow(call: Call) -> bool:
     if not (response and response.error and response.status in (200, 400, 413, 422, 500)):
         return False
     return bool(agents.CONTEXT_OVERFLOW.search(response.error)) or b'"context_length_exceeded"' in call.response_body()
+
+
+def runs_on(text: str) -> bool:
+    """Whether a reply ends in the same few lines, over and over."""
+    lines = [line for line in text[-5000:].split("\n") if line.strip()]
+    return len(lines) >= 100 and len(set(lines)) * 10 < len(lines)
 
 
 def was_aborted(response: Response) -> bool:

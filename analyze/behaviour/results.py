@@ -10,11 +10,13 @@ _COUNT = r"(?<![\w.])[1-9]\d*+ "
 _FAILED_TESTS = re.compile(
     r"^(?:FAILED\b|FAIL\b|--- FAIL\b|not ok \d|FAILURES!|DO \*NOT\* COMMIT)|BUILD FAIL|test result: FAILED"
     rf"|{_COUNT}(?:(?:tests? )?(?:failed|failing|failures?)\b(?!:)|errors?(?: in \d|\.$))"
-    r"|, (?:Failures|Errors): [1-9]|^Failed! ",
+    r"|, (?:Failures|Errors): [1-9]|^Failed! |Some tests (?:have )?failed",
     re.M,
 )
 _PASSED_TESTS = re.compile(rf"{_COUNT}(?:passed|passing)\b|^OK\b|^ok\s|BUILD SUCCESS|test result: ok", re.M)
-_TEST_SUMMARY = re.compile(r"^\W{0,60}\d{1,9} (?:passed|failed)\b.{0,80}(?:\n</\w{1,30}>)?\Z", re.M)
+_TEST_SUMMARY = re.compile(
+    r"^\W{0,60}\d{1,9} (?:passed|failed)\b.{0,80}\Z|\btests (?:have )?(?:failed|passed)\..{0,40}\Z", re.M
+)
 _NEVER_STARTED = re.compile(
     r"command not found|\d: [\w./-]{1,80}: not found|is not recognized as|JAVA_HOME is not|: No module named [^'\"]"
     r"|sh: (?:line \d{1,9}: )?\S{1,200}: No such file"

@@ -86,9 +86,7 @@ class Step:
             self.rejected = was_not_run
         else:
             self.rejected = was_not_run or is_error or (exit_code is None and bool(agents.TOOL_ERROR.match(head)))
-            self.rejected |= self.kind == "edit" and any(
-                map(agents.EDIT_REFUSED.search, (head[:100], self.result[-220:]))
-            )
+            self.rejected |= self.kind == "edit" and bool(agents.EDIT_REFUSED.search(self.result[-220:]))
             self.failed = bool(exit_code)
         if self.kind == "edit" and not self.files and (named := agents.EDITED_FILE.match(head)):
             action.effect = action.effect._replace(files=(named[1],))

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from seamtap.analyze.behaviour import agents
 from seamtap.analyze.behaviour.actions import MESSAGE
 from seamtap.analyze.behaviour.conversation import read_message
-from seamtap.analyze.behaviour.replies import is_overflow, was_aborted
+from seamtap.analyze.behaviour.replies import is_overflow, runs_on, was_aborted
 from seamtap.analyze.behaviour.stalls import Stall, Thresholds
 from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.behaviour.threads import CUT_SHORT, Role, Thread, Threader, Turn
@@ -108,6 +108,8 @@ def _ending(run: Run, threader: Threader) -> tuple[RunEnding, str]:
     if step is None:
         problem = (response and (response.cause or response.error)) or "the agent hung up"
         return "breakdown", f"call {number}, the last, got no usable reply: {problem[:200]}"
+    if step.action.tool == MESSAGE and runs_on(last.choices[0].text):
+        return "output_limit", f"call {number}, the last, repeated itself"
     if has_finished:
         return "finished", f"call {step.call} finished"
     if step.action.is_malformed and (step.action.text or last.choices[0].finish_reason not in CUT_SHORT):

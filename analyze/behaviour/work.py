@@ -62,22 +62,24 @@ class Work:
         is_named_so = _SCRATCH.search(_name(path)) or _name(path) in self._editors
         return is_loose or is_test(path) or (self.is_own(path) and bool(is_named_so))
 
-    def _is_minor(self, path: str) -> bool:
-        """Prose, new data, or a new script that was run. It is the work itself only where there is no other."""
-        return bool(_PROSE.search(path)) or (
-            self.is_own(path) and (_name(path) in self._were_run or not CODE.search(path))
-        )
+    def _weight(self, path: str) -> int:
+        """The project's code outweighs a new script that was run, and that outweighs prose and new data."""
+        if _PROSE.search(path) or (self.is_own(path) and not CODE.search(path)):
+            return 1
+        return 2 if self.is_own(path) and _name(path) in self._were_run else 3
 
     @cached_property
     def fixes(self) -> list[Step]:
-        """The edits that needed a check."""
-        edits = [
-            (step, [path for path in step.files if not self._is_scratch(path)])
+        """The edits that needed a check: those of the weightiest kind that it made."""
+        weights = {
+            step: max((self._weight(path) for path in step.files if not self._is_scratch(path)), default=0)
+            if step.files
+            else 3
             for step in self.steps
             if step.is_edit and (step.files or not _MOVES_WORK.search(step.action.text))
-        ]
-        of_code = [step for step, files in edits if not step.files or not all(map(self._is_minor, files))]
-        return of_code or [step for step, files in edits if files]
+        }
+        most = max(weights.values(), default=0)
+        return [step for step, weight in weights.items() if weight == most > 0]
 
     @cached_property
     def changed(self) -> list[str] | None:
