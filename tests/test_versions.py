@@ -40,9 +40,17 @@ def kinds(report):
     return {each["kind"] for each in report["findings"]}
 
 
+# Going back and forth between two files is known for a stall one call later, now that a reread is allowed.
+CHANGED_BY_RULES_2 = [
+    f"{figure}; it was published under version 1"
+    for figure in ("stall_stop_saves is claimed as 330, recomputed as 220", "is claimed as 0.15, recomputed as 0.1")
+]
+
+
 def unverified(report):
-    """Apart from what no release could check: an experimenter's own columns, and what plan format 1 cannot show."""
-    return [each for each in report["unchecked"] if "own columns" not in each and "plan has format 1" not in each]
+    """Apart from those, an experimenter's own columns, and what plan format 1 cannot show."""
+    expected = ("own columns", "plan has format 1", *CHANGED_BY_RULES_2)
+    return [each for each in report["unchecked"] if not any(words in each for words in expected)]
 
 
 def not_plainly_ok(reports):
@@ -54,7 +62,8 @@ def test_every_golden_set_passes_with_its_document(golden):
         result = as_json(check(folder, docs=list(DATA.glob(f"{name}.md"))))
         assert (name, result["findings"], unverified(result)) == (name, [], []) and result["figures"] > 50
         has_old_plan = (claims_of(folder).get("plan") or {}).get("format") == 1
-        assert (result["verdict"] == "ok") == (not has_old_plan and not claims_of(folder).get("own"))
+        is_partial = has_old_plan or claims_of(folder).get("own") or name == "published-2-rules"
+        assert result["verdict"] == ("partly_checked" if is_partial else "ok")
 
 
 def test_the_golden_sets_hold_every_version_and_exercise_every_rule_and_api(golden):
@@ -245,3 +254,10 @@ def test_unchecked_is_no_plain_ok_and_fails_where_it_is_quoted(golden, tmp_path)
         assert [each["kind"] for each in findings(folder, *asked)] == ["unchecked"]
     seamtap("report", folder, "--out", tmp_path / "report.html")
     assert "The audit could check only a part" in (tmp_path / "report.html").read_text()
+
+
+def test_rows_that_are_grouped_by_a_rule_rest_on_the_rules(golden, later):
+    seamtap("publish", folder := golden["published-2-rules"], "--by", "ended")
+    later.edit("analyze/behaviour/trace.py", 'return "finished", f"call', 'return "stopped", f"call')
+    report = new_version_of_the_rules(later).check({"rules": folder})["rules"]
+    assert report["findings"] == [] and any('{"ended": "finished"}' in each for each in report["unchecked"])
