@@ -6,7 +6,7 @@ from typing import Annotated, TypedDict
 
 from seamtap.analyze.columns import Grouped
 from seamtap.analyze.facts.figures import total
-from seamtap.analyze.prompts.pieces import Part
+from seamtap.analyze.prompts.pieces import PromptPart
 from seamtap.analyze.prompts.shares import MOST_RESULTS, Shares
 from seamtap.analyze.selection import groups
 from seamtap.analyze.summary import Summary
@@ -14,7 +14,7 @@ from seamtap.recordings.columns import Basis, Column, Unit, columns_of
 from seamtap.recordings.rows import OfRun
 
 
-class Estimate(TypedDict):
+class EstimatedShare(TypedDict):
     tool: Annotated[str | None, Column(Unit.TEXT, Basis.RULES, "For results, the tool that gave them, if it is known.")]
     share: Annotated[float | None, Column(Unit.SHARE, Basis.RULES, "An estimate of its share of the prompt tokens.")]
     estimated_tokens: Annotated[
@@ -22,12 +22,12 @@ class Estimate(TypedDict):
     ]
 
 
-class PartRow(Grouped, Estimate):
-    part: Annotated[Part, Column(Unit.TEXT, Basis.RULES, "What the tokens were spent on.")]
+class PartRow(Grouped, EstimatedShare):
+    part: Annotated[PromptPart, Column(Unit.TEXT, Basis.RULES, "What the tokens were spent on.")]
     lower_bound: Annotated[bool, Column(Unit.FLAG, Basis.TRAFFIC, "Whether some of the group's calls are left out.")]
 
 
-class ResultRow(OfRun, Estimate):
+class ResultRow(OfRun, EstimatedShare):
     call: Annotated[int, Column(Unit.COUNT, Basis.RULES, "The first call whose prompt had it.")]
     action: Annotated[str | None, Column(Unit.TEXT, Basis.RULES, "The start of the command or arguments that gave it.")]
     sends: Annotated[int, Column(Unit.COUNT, Basis.RULES, "The prompts that had it.")]
@@ -52,7 +52,7 @@ def parts(runs: Sequence[Summary], by: Sequence[str], shares: Mapping[str, Share
     """Largest first, within each group. `shares` has those of each run."""
     rows: list[PartRow] = []
     for labels, members in groups(runs, by):
-        spent: dict[tuple[Part, str | None], float] = defaultdict(float)
+        spent: dict[tuple[PromptPart, str | None], float] = defaultdict(float)
         for key, tokens in (each for run in members if run.name in shares for each in shares[run.name].parts.items()):
             spent[key] += tokens
         keys, whole = sorted(spent, key=lambda key: -spent[key]), shared_out(members, shares)

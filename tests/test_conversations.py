@@ -114,3 +114,22 @@ def test_one_delegation_does_not_make_later_colleagues_subagents(out):
         abandoned(Agent(agent.writer, task="Another"))
 
     assert [thread.role for thread in trace(play(out, script)).threads] == ["main", "subagent", "main"]
+
+
+@pytest.mark.parametrize("seed", [3, 12, 18, 31, 51, 108, 128])
+@pytest.mark.parametrize("alike", [1, 2])
+def test_conversations_that_begin_alike_part_where_they_differ(out, seed, alike):
+    order = random.Random(seed).sample(list(range(4)) * 6, 24)
+
+    def script(first):
+        agents = [Agent(first.writer, tools=()) for _ in range(4)]
+        for number in order:
+            turn = len(agents[number].history) // 2
+            name = f"{'all' if turn < alike else number}-{turn}"
+            in_text(agents[number], f"cat {name}.py", f"the text of {name}")
+
+    behaviour = trace(play(out, script, tools=()))
+    assert behaviour.stalls == []
+    for thread in behaviour.threads:
+        assert len({step.action.text[4] for step in thread.steps if "all" not in step.action.text}) <= 1
+    assert sum("all" not in step.action.text for step in behaviour.steps) == 4 * (6 - alike)

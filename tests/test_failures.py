@@ -120,6 +120,34 @@ def test_without_a_reference_nothing_is_called_mislocalized(out):
     assert "cannot be judged" in said.stdout and "cannot be judged for 1 unresolved run" in said.stderr
 
 
+@pytest.mark.parametrize(
+    ("commands", "failure", "is_failing"),
+    [
+        ([FIX, "pytest!", "python --version", "gh pr create"], "wrong_fix", True),
+        ([FIX, "pytest", "git stash && pytest; git stash pop!"], "wrong_fix", False),
+        ([FIX, "pytest", "git stash", "pytest!", "git stash pop"], "wrong_fix", False),
+        ([FIX, "git stash", "pytest", "git stash pop", "pytest!"], "wrong_fix", True),
+        ([f"pytest; {FIX}!"], "insufficient_validation", False),
+        ([f"{FIX}; pytest!"], "wrong_fix", True),
+        (
+            [WRITE_EDITOR.replace("'src/calc.py'", "glob('src/**/*.py')[0]"), "python fix.py"],
+            "insufficient_validation",
+            False,
+        ),
+    ],
+)
+def test_only_a_check_of_the_fix_can_fail_it(out, commands, failure, is_failing):
+    """A command that ends in "!" fails."""
+
+    def script(agent):
+        for command in commands:
+            agent.run(command.rstrip("!"), "1 failed" if "!" in command else "", int("!" in command))
+        agent.say("Done.")
+
+    row = summarize(play(out, script, resolved=False)).row
+    assert (row["failure"], "submitted_failing" in row["signals"]) == (failure, is_failing)
+
+
 def test_signals_are_counted_in_resolved_runs_too(out, tmp_path):
     def failing(agent):
         agent.run(FIX)

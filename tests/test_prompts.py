@@ -316,3 +316,47 @@ def test_the_parts_add_up_whatever_is_sent(tmp_path_factory, calls):
     run = read_run(out / "run")
     assert sum(shares_of(run).parts.values()) == pytest.approx(sum(tokens for _, tokens in calls))
     assert all(miss["where"].startswith("messages[") for miss in misses_of(run))
+
+
+def test_a_summary_under_a_prompt_of_its_own_is_a_compaction(out):
+    summary = "The file was read, and its table of prices has to be sorted before use."
+
+    def script(agent):
+        agent.run("cat a", "one")
+        agent.run("cat b", "two")
+        agent.system, agent.tools = "Summarize.", ()
+        agent.say(summary)
+        agent.system, agent.tools, agent.history = "You fix bugs.", ("bash",), [{"role": "user", "content": summary}]
+        agent.say("Done.")
+
+    found = [(miss["call"], miss["previous_call"], miss["cause"]) for miss in misses_of(play(out, script))]
+    assert found == [(3, 2, "tools_changed"), (4, 2, "compaction")]
+
+
+def test_one_count_of_a_large_block_is_no_eviction_and_a_rewind_no_compaction(out):
+    def rewind(request, *_):
+        request["messages"][4:] = [{"role": "user", "content": "No."}]
+
+    assert misses_of(record(out, block=1056)) == []
+    assert misses_of(record(out, rewind, name="rewound")) == []
+
+
+@pytest.mark.parametrize("uncounted", [1, 2, 3])
+def test_a_call_without_counts_is_left_out_and_bends_no_share(out, uncounted):
+    server = Server()
+    for name in ("without", "with"):
+        with RunWriter(out, name) as writer:
+            for number, request in enumerate(requests(4), 1):
+                if number != uncounted or name == "with":
+                    add_call(writer, request, server.answer(request) | ({"usage": None} if number == uncounted else {}))
+    one, other = (shares_of(read_run(out / name)) for name in ("without", "with"))
+    assert one.parts == pytest.approx(other.parts)
+    assert [each.sends for each in one.results] == [each.sends for each in other.results]
+
+
+def test_a_count_of_cached_tokens_that_is_sometimes_missing_is_mentioned(out):
+    def forget(_, server, __):
+        server.has_counts = False
+
+    record(out, forget)
+    assert "some calls of 1 run have no count of cached tokens" in seamtap("cache", out).stderr

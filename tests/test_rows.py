@@ -66,7 +66,10 @@ def test_where_finds_a_row_by_each_column_as_json_has_it_and_as_a_table_prints_i
     for key, value in ((key, value) for key, value in row.items() if key != "labels"):
         for wanted in {value if isinstance(value, str) else json.dumps(value), shown(row, key, declared)}:
             found = rows(*command.split(), golden[name], "--where", f"row.{key}={wanted}")
-            assert row in found and all(shown(each, key, declared) == shown(row, key, declared) for each in found), key
+            assert row in found, key
+            for each in found:  # a list is found by any of its items too
+                is_item = isinstance(value, list) and wanted in each[key]
+                assert is_item or shown(each, key, declared) == shown(row, key, declared), key
     assert rows(*command.split(), golden[name], "--where", f"row.{key}=nothing like it") == []
 
 
@@ -133,7 +136,7 @@ def test_a_figure_added_as_the_manual_shows_appears_everywhere(golden, tmp_path)
     opening = "class RunFigures(TypedDict):\n"
     later = ChangedSource(tmp_path / "later").edit("analyze/facts/figures.py", opening, opening + declaration)
     folder = unpack_golden(tmp_path / "sets")["published-2-rules"]
-    assert later.seamtap("check", folder).startswith("OK")
+    assert later.seamtap("check", folder) == seamtap("check", folder).stdout
     assert "test_runs" in later.seamtap("runs", folder).splitlines()[0]
     counts = [
         int(row["test_runs"]) for row in csv.DictReader(io.StringIO(later.seamtap("runs", folder, "--format", "csv")))

@@ -305,3 +305,36 @@ def test_one_edit_made_over_and_over_though_the_file_grows(out):
 def test_searches_that_find_nothing_are_no_news_though_they_echo_the_question(out):
     script = each(10, lambda agent, n: agent.do("grep", {"pattern": "w" * n}, f"No matches found for {'w' * n}"))
     assert stalls(out, script) == [("no_progress", 1, 10)]
+
+
+def screenshot(data):
+    return [{"type": "text", "text": "Taken."}, {"type": "image_url", "image_url": {"url": f"data:,{data}"}}]
+
+
+def bisect(agent, n):
+    agent.run("pytest", "1 failed", 1)
+    agent.run("git bisect bad", f"Bisecting: {'abcde'[n]} is next")
+
+
+@pytest.mark.parametrize(
+    ("count", "act", "found"),
+    [
+        (5, lambda agent, n: agent.do("screenshot", {}, screenshot(n)), []),
+        (5, lambda agent, n: agent.do("screenshot", {}, screenshot(0)), ["repeat"]),
+        (5, bisect, []),
+        (5, lambda agent, n: bisect(agent, 0), ["cycle"]),
+        (12, lambda agent, n: agent.run(f"cat p{n}/__init__.py"), []),
+        (12, lambda agent, n: agent.say(f"Chapter {n} begins.", "continue"), []),
+        (
+            12,
+            lambda agent, n: agent.say(f"I would try {n}.", "Please answer by calling one of the tools."),
+            ["no_progress"],
+        ),
+        (6, lambda agent, n: agent.run("kubectl get pods", f"web   0/1   ContainerCreating   0   {n}s"), []),
+        (60, lambda agent, n: agent.run("kubectl get pods", f"web   0/1   Pending   0   {n}m"), ["endless_wait"]),
+        (60, lambda agent, n: agent.run("squeue", f"  7 gpu train me PENDING {n}:05 1 (Priority)"), ["endless_wait"]),
+        (60, lambda agent, n: agent.run("squeue", f"  7 gpu train me RUNNING {n}/90 steps"), []),
+    ],
+)
+def test_work_that_only_looks_like_a_stall_and_its_twin_that_is_one(out, count, act, found):
+    assert [kind for kind, *_ in stalls(out, each(count, act))] == found

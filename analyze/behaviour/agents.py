@@ -118,7 +118,8 @@ STILL_RUNNING = re.compile(
     r"still (running|in progress|building|waiting)|no new output|process running with session"
     r"|(status|state)\W{1,5}(running|pending|queued|in.progress)|not (yet )?(ready|finished|done)"
     r"|^\W{0,9}(running|pending)\W{0,9}$"
-    r"|(?m:(^|\t|  |[:|] )(pending|queued|in.progress|running|waiting)\.{0,3}(\t|  | \||$))",  # a cell of a table
+    r"|(?m:(^|\t|  |[:|] )(pending|queued|in.progress|running|waiting|containercreating|podinitializing|terminating)"
+    r"\.{0,3}(\t|  | \||$))",  # a cell of a table
     re.I,
 )
 # Each match of STILL_RUNNING has one of these, which are far quicker to look for.
@@ -133,6 +134,9 @@ STILL_RUNNING_WORDS = (
     "ready",
     "finished",
     "done",
+    "creating",
+    "initializing",
+    "terminating",
 )
 CONTEXT_OVERFLOW = re.compile(
     r"context.{0,20}(length|size|window)|prompt is too long|max_model_len|too many tokens|`max_new_tokens` must be <=",

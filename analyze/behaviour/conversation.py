@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from seamtap.analyze.behaviour.media import media_name, unmarked
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.dialects.responses import read_item
 from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse
@@ -46,7 +47,7 @@ def text_of(content: Any) -> str:
         if "text" in part:
             texts.append(as_text(part["text"]))
         elif kind not in ("tool_use", "tool_result", "thinking", "redacted_thinking"):
-            texts.append(f"[{kind or 'part'}]")
+            texts.append(media_name(kind, unmarked(part)))
     return "\n".join(texts)
 
 

@@ -59,7 +59,7 @@ def _by_its_work(work: Work, why_it_ended: str) -> tuple[Failure, str]:
         tried = any(step.never_started and step.call >= fixes[-1].call for step in work.steps)
         what = "no check could be started" if tried else "nothing was run"
         return "insufficient_validation", f"{what} after the last edit, in call {fixes[-1].call}"
-    check = work.checks[-1]
+    check = work.last_check or work.checks[-1]
     outcome = {True: "failed", False: "passed", None: "has no recorded result"}[check.failed]
     if check.failed is False and (check.action.effect.hides_status or check.exit_code is None):
         outcome = "showed no failure"

@@ -24,7 +24,12 @@ _NEVER_STARTED = re.compile(
 _FAILURE_IN_PROSE = re.compile(
     r"^(?:Traceback \(most recent|ERROR\b|npm ERR!|npm error|error(?:\[\w++\])?:|fatal:|panic:|E {3}|make.{0,5}: \*{3})"
     rf"|^[\w.]{{0,80}}(?:Error|Exception)(?::|$)|\d:? error\b|\berror TS\d|Segmentation fault|{_COUNT}errors?\b"
-    rf"|No such file or directory|FullyQualifiedErrorId|{_NEVER_STARTED.pattern}",
+    rf"|No such file or directory|FullyQualifiedErrorId|{_NEVER_STARTED.pattern}"
+    r"|^(?:Terminated|Killed)$|^\+{3,200}+ Timeout \+{3}|^(?i:exit|rc)(?: code)? ?[=:] ?[1-9]\d{0,2}\Z",
+    re.M,
+)
+_COMPLAINT = re.compile(
+    r"^(?:cat|head|tail|sed|awk|nl|wc|ls|find|e?grep|rg): .{0,300}(?:No such file|denied|s a dir|nknown|nvalid)",
     re.M,
 )
 _NOTHING_FOUND = re.compile(r"\W{0,20}no (?:\w{1,9} )?(?:match|result|file)\w{0,2} (?:were |was )?found", re.I)
@@ -72,6 +77,11 @@ def tells_of_failure(output: str) -> bool:
 def ends_in_test_summary(output: str) -> bool:
     tail = output[-200:]
     return ("passed" in tail or "failed" in tail) and bool(_TEST_SUMMARY.search(tail))
+
+
+def complains(output: str) -> bool:
+    """As a program that reads or searches does. A file that it shows may say the same, but hardly in so few lines."""
+    return output.count("\n") < 3 and bool(_COMPLAINT.search(output[:1000]))
 
 
 def never_started(output: str) -> bool:

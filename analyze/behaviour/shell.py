@@ -6,7 +6,7 @@ from itertools import filterfalse
 from typing import Literal, NamedTuple
 
 from seamtap.analyze.behaviour import agents
-from seamtap.analyze.behaviour.scripts import CHECKING_NAME, rewritten_files, writes
+from seamtap.analyze.behaviour.scripts import CHECKING_NAME, CODE, only_reports, rewritten_files, writes
 from seamtap.recordings.diffs import patched_files
 
 Kind = Literal["read", "search", "edit", "test", "command", "finish"]
@@ -20,6 +20,7 @@ _IN_PLACE = re.compile(r"-[a-zA-Z]*i|--in-place")
 _BREAK = re.compile(r"(?!&&\n*+$)[()]*+[;&|\n][;&|\n()]*+")
 _HEREDOC = re.compile(r"""<<-?\s*["']?(\w+)["']?""")
 _TOKEN = re.compile(r"""[0-9&]?>>?&?|<+|[;&|\n()]+|(?:[^\s;&|<>()'"\\]++|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""", re.S)
+_TEST_TARGET = re.compile(r"(?:^|:)(?:test|check)")
 _TEST_RUNNER = re.compile(r"run_?tests?\b|tests?$|tests?\.sh")
 
 _PREFIXES = {"sudo", "time", "env", "nohup", "exec", "xargs", "npx", "do", "then", "else", "{", "!", "timeout"}
@@ -42,14 +43,18 @@ _TESTERS = {
 }
 _BUILDERS = {"go", "cargo", "npm", "yarn", "pnpm", "bun", "make", "mvn", "gradle", "gradlew", "dotnet", "mix", "swift"}
 _INTERPRETERS = {"python", "node", "ruby", "bash", "sh", "perl", "php", "java"}
+_CODE_RUNNERS = _TESTERS | _BUILDERS | _INTERPRETERS | {"python3"}
 _SILENT = {"cd", "export", "source", ".", "set", "echo", "printf", "true", "done", "fi"}
 _CHORE = re.compile(
     r"rm|rmdir|mkdir|chmod|chown|ln|cp|mv|tee|touch|tar|zip|unzip|gzip|pip|apt(-\w++)?|yum|brew|conda|wget|p?kill|date"
     r"|whoami|id|uname|printenv|clear|exit|test|false|for|if|elif|while|case|esac|read|unset|sort|uniq|cut|tr|stat|file"
     r"|du|df|basename|dirname|realpath|od|xxd|hexdump|cmp|pushd|popd|black|isort|gofmt|prettier|ping|service|systemctl"
-    r"|dir|type|copy|move|del|where|findstr|[A-Z][a-z]++-[A-Z]\w++"  # Windows
+    r"|gh|glab|dir|type|copy|move|del|where|findstr|[A-Z][a-z]++-[A-Z]\w++"  # Windows
 )
-_CHORE_WORDS = {"install", "add", "uninstall", "format", "fmt", "clean", "--version", "-version", "--help"}
+_CHORE_WORDS = {"install", "add", "uninstall", "format", "fmt", "clean"}
+_RUNS_NOTHING = {"--version", "-version", "--help", "--collect-only", "--co"}
+_CONTAINERS = {"docker", "docker-compose", "podman", "kubectl"}
+_LEAVES_THE_TREE = {"-b", "-B", "--check", "--stat", "list", "show", "drop"}  # git's options
 _WAITERS = {"sleep", "wait", "watch", "ps", "pgrep", "jobs", "squeue"}
 _GIT: dict[str, Kind] = {
     **dict.fromkeys(("diff", "show", "log", "status", "blame"), "read"),
@@ -69,6 +74,8 @@ class Effect(NamedTuple):
     scripts: tuple[str, ...] = ()  # the files that it runs
     created: tuple[str, ...] = ()  # the files that it writes whole
     rewrites: tuple[str, ...] = ()  # those that a script which it creates would edit
+    edits_last: bool = False  # after all the code that it runs
+    stashes: bool | None = None  # whether it leaves the work in git's stash, if it moves it at all
 
 
 _SEARCH = Effect("search")
@@ -106,6 +113,8 @@ def effect_of(command: str) -> Effect:
         tuple(name for part in checks for name in part.scripts),
         tuple(name for part in parts for name in part.created),
         next((part.rewrites for part in parts if part.rewrites), ()),
+        next((not part.runs_code for part in reversed(parts) if part.runs_code or part.kind == "edit"), False),
+        next((part.stashes for part in reversed(parts) if part.stashes is not None), None),
     )
 
 
@@ -156,6 +165,7 @@ def _without_heredocs(command: str) -> str:
 
 def _parts(script: str, whole: str) -> Iterator[Effect]:
     words: list[str] = []
+    written: list[Effect] = []
     redirect, is_piped = "", False
     tokens = _TOKEN.findall(script.rstrip("; \n"))
     # Only the last command of a line gives it its status, unless `&&` stops it earlier.
@@ -165,18 +175,21 @@ def _parts(script: str, whole: str) -> Iterator[Effect]:
             words.append(token.strip("'\""))
         elif token[0] in ";&|\n()" and ">" not in token:
             effect = _program(words, whole)
+            is_output = effect is not None and effect.runs_code
+            yield from (each for each in written if not is_output or CODE.search(each.files[0]))
             if effect and not (
                 is_piped and effect.kind in ("read", "search", "command") and not effect.scripts
             ):  # a filter
                 yield effect._replace(hides_status=True) if effect.runs_code and place <= last_break else effect
-            words, redirect, is_piped = [], "", token == "|"
+            words, written, redirect, is_piped = [], [], "", token == "|"
         elif token.rstrip("&").endswith((">", "<")) and token[0] in "0123456789&<>":
             redirect = token
         elif redirect:
             target = token.strip("'\"")
             if redirect in (">", ">>") and not target.startswith("/dev/") and not target.endswith((".log", ".out")):
                 rewrites = rewritten_files(whole, target)
-                yield Effect("edit", (target, *rewrites), created=(target,) * (redirect == ">"), rewrites=rewrites)
+                created = (target,) * (redirect == ">")
+                written.append(Effect("edit", (target, *rewrites), created=created, rewrites=rewrites))
             redirect = ""
         else:
             words.append(token.strip("'\""))
@@ -197,8 +210,13 @@ def _program(words: list[str], whole: str) -> Effect | None:
     if start >= len(words) or words[start] in _SILENT:
         return None
     program, arguments = words[start].rpartition("/")[2].rstrip("0123456789."), words[start + 1 :]
+    if inner := _run_by(program, arguments):
+        effect = _program(inner, whole)
+        return _SEARCH if program == "find" and not (effect and effect.kind == "edit") else effect
     if program in _SEARCHERS:
         return _SEARCH
+    if not _RUNS_NOTHING.isdisjoint(arguments) or (program == "git" and _leaves_the_tree(arguments)):
+        return Effect("command")
     operands = [word for word in arguments if word[:1] != "-"]
     if program in ("sed", "perl") and any(map(_IN_PLACE.match, arguments)):
         return Effect("edit", _paths([word for word in operands if word and not word.startswith("s/")][-1:]))
@@ -206,6 +224,8 @@ def _program(words: list[str], whole: str) -> Effect | None:
         return Effect("edit", patched_files(whole))
     if program in ("tee", "touch", "mv", "cp") and not any(word.endswith(".log") for word in operands):
         return Effect("edit", _paths(operands[-1:]), created=_paths(operands[-1:]))
+    if program == "git" and operands[:1] == ["stash"]:
+        return Effect("edit", stashes=operands[1:2] not in (["pop"], ["apply"]))
     if program == "git":
         return Effect(
             _GIT.get(operands[0], "command") if operands else "command", _paths([w for w in operands[1:] if "." in w])
@@ -213,7 +233,7 @@ def _program(words: list[str], whole: str) -> Effect | None:
     if program in _READERS:
         files = _paths(operands[1:] if program in ("sed", "awk") else operands)
         return Effect("read", files, waits=program == "tail" and any(name.endswith((".log", ".out")) for name in files))
-    if program in _TESTERS or (program in _BUILDERS and any(word.startswith(("test", "check")) for word in operands)):
+    if program in _TESTERS or (program in _BUILDERS and any(map(_TEST_TARGET.search, operands))):
         return _tests(operands)
     if program in _INTERPRETERS or "/" in words[start]:
         return _code(program, words[start], arguments, operands, whole)
@@ -228,6 +248,21 @@ def _program(words: list[str], whole: str) -> Effect | None:
     return Effect("command", runs_code=not (waits or is_chore), waits=waits)
 
 
+def _run_by(program: str, arguments: list[str]) -> list[str]:
+    """The command that `find` or a container is given to run."""
+    if program == "find" and "-exec" in arguments and "find" not in arguments:
+        return [word for word in arguments[arguments.index("-exec") + 1 :] if word != "+"]
+    if program in _CONTAINERS and ("exec" in arguments or "run" in arguments):
+        known = (place for place, word in enumerate(arguments) if word in _CODE_RUNNERS)
+        inner = arguments[next(known, len(arguments)) :]
+        return inner if _CONTAINERS.isdisjoint(inner) else []
+    return []
+
+
+def _leaves_the_tree(arguments: list[str]) -> bool:
+    return _GIT.get("".join(arguments[:1])) == "edit" and not _LEAVES_THE_TREE.isdisjoint(arguments[1:2])
+
+
 def _code(program: str, path: str, arguments: list[str], operands: list[str], whole: str) -> Effect:
     is_inline = not operands or "-c" in arguments[:2] or "-e" in arguments[:2]
     if (
@@ -238,7 +273,7 @@ def _code(program: str, path: str, arguments: list[str], operands: list[str], wh
     ):
         return effect_of(arguments[1]) if whole.count(" -c ") + whole.count(" -lc ") < 10 else Effect("command")
     if is_inline and program in _INTERPRETERS:
-        if writes(whole):
+        if writes(whole) and not only_reports(whole):
             return Effect("edit", rewritten_files(whole))
         return Effect("command", runs_code=True)
     if operands[:1] == ["pip"]:

@@ -44,7 +44,7 @@ def _ran_tests(run: Run, work: Work) -> bool:
 
 def signals_of(run: Run, work: Work) -> dict[Signal, bool]:
     """Those that can be judged."""
-    last = work.checks[-1].failed if work.checks else False
+    last = work.last_check.failed if work.last_check else None if work.checks else False
     found = [is_among(path, work.changed or ()) for path in work.needed]
     signals: dict[Signal, bool | None] = {
         "submitted_failing": last if work.steps else None,

@@ -19,6 +19,7 @@ from seamtap.recordings.errors import WrongUsage
 
 StallKind = Literal["repeat", "cycle", "error_streak", "no_progress", "thrashing", "endless_wait"]
 NUDGE = "You are repeating yourself without making progress. Do something different, or give your final answer now."
+_SHORT_ANSWER = 30  # a harness that turns a reply down says more
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,12 @@ class StallDetector:
         self._actions: set[int] = set()
         self._results: set[int] = set()
         self._lines: set[str] = set()
+        self._read: set[str] = set()
         self._outcomes = DistinctResults()
         self._footer, self._waiting, self._thrashing = Footer(), Waiting(), Thrashing(rules.failures, rules.window)
         self._thrash: Stall | None = None  # which, unlike any other stall, an edit does not end
         self._thrashed = 0  # the place of its last step among those that `_thrashing` has
-        self._has_waited = False
+        self._has_waited = self._has_acted = False
         self.ongoing: Stall | None = None
         self._unrecovered: list[Stall] = []
 
@@ -136,11 +138,9 @@ class StallDetector:
     def _note(self, seen: _Seen, is_new_action: bool, is_progress: bool) -> None:
         step = seen.step
         self._recent.append(seen)
-        if (
-            is_new_action
-            and not step.rejected
-            and (step.is_edit or (step.kind == "command" and step.action.role != "note"))
-        ):
+        is_command = step.kind == "command" and step.action.role != "note" and not step.rejected
+        # An old command with a new answer may have moved the tree on, as `git bisect bad` does.
+        if (is_new_action and step.is_edit) or (is_command and (is_new_action or is_progress)):
             self._unchanged.clear()
         elif step.is_edit:  # an old edit made again changes what reads and tests give, but is itself a repeat
             self._keep(lambda earlier: earlier.kind == "edit")
@@ -210,15 +210,21 @@ class StallDetector:
             return is_new_action
         is_new_result = result not in self._results and not (step.kind == "search" and found_nothing(step.result))
         self._results.add(result)
+        self._has_acted |= step.action.tool != MESSAGE
+        if not self._has_acted and is_new_action and len(step.result) < _SHORT_ANSWER:
+            return True  # a chat, whose user says "go on"
+        is_new_file = step.kind == "read" and not step.failed and not self._read.issuperset(step.files)
+        self._read.update(step.files if is_new_file else ())
         if step.kind == "read" and is_new_result:
             # Paging shows new lines. Reading what was already read, a little shifted, shows only a new heading.
             lines, known = step.result.split("\n"), len(self._lines)
             self._lines.update(lines)
             new = len(self._lines) - known
-            return new > 2 or new > 0.2 * len(set(lines))
+            return is_new_file or new > 2 or new > 0.2 * len(set(lines))
         # A new command that says nothing, or a new use of an unknown tool, may well have changed something.
         may_have_acted = step.kind == "command" and not step.failed and not (step.result and step.action.role)
-        return is_new_result or (is_new_action and (step.is_edit or (may_have_acted and step.action.tool != MESSAGE)))
+        is_work = step.is_edit or is_new_file or (may_have_acted and step.action.tool != MESSAGE)
+        return is_new_result or (is_new_action and is_work)
 
     def _is_same_edit(self, step: Step, action: int) -> bool:
         """Made again at once, it is no progress, though the file that comes back has grown."""

@@ -106,8 +106,10 @@ class Step:
 
     def _has_failed(self, output: str, exit_code: int | None) -> bool:
         effect = self.action.effect
+        if self.kind in ("read", "search") and results.complains(output):
+            return True
         if exit_code:
-            return not (self.kind == "search" and exit_code == 1 and not output)
+            return not (self.kind == "search" and exit_code == 1 and (not output or "grep" in self.action.text))
         runs_something = self.kind in ("test", "command") or effect.runs_code
         if exit_code is None:
             return results.has_timed_out(output, runs_something) or (

@@ -5,6 +5,7 @@ Actions are read from responses, because agents rewrite the history they resend.
 
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 
 from seamtap.analyze.behaviour import agents, kinship
 from seamtap.analyze.behaviour.actions import MESSAGE, Action, actions_in
@@ -40,7 +41,11 @@ class Threader:
         agent = tuple(map(call.request.headers.get, agents.AGENT_HEADERS))
         earlier = [turn for turn in self._open.awaiting(prompt) if turn.thread.agent == agent]
         repeated = next((turn for turn in earlier if self._is_repeat(turn, call, prompt)), None)
-        found = (repeated.thread, False) if repeated else self._answered(earlier, prompt, call)
+        if repeated:  # unless it answers another conversation, which has so far gone the same way
+            earlier = [each for each in earlier if each.thread is not repeated.thread and each is each.thread.turns[-1]]
+        found = self._answered(earlier, prompt, call) if earlier else None
+        repeated = None if found else repeated
+        found = (repeated.thread, False) if repeated else found
         if not found:
             earlier = [*earlier, *(turn for turn in self._open.on_the_task(prompt) if turn.thread.agent == agent)]
             latest = [turn for turn in dict.fromkeys(earlier) if turn is turn.thread.turns[-1]]
@@ -106,7 +111,7 @@ class Threader:
         if (said := kinship.last_said(prompt.messages)) is None:  # it may be the same task, started anew
             return not turn.thread.resends_history and (not turn.choices or turn in self._open.recent)
         # An agent that keeps only its latest turns sends the same prompt again when it loops. That is no retry.
-        return not any(choice.text.strip() == said for choice in turn.choices if choice.text)
+        return not turn.was_passed and not any(choice.text.strip() == said for choice in turn.choices if choice.text)
 
     def _answered(self, earlier: list[Turn], prompt: Prompt, call: Call) -> tuple[Thread, bool] | None:
         """The thread whose reply this request carries back with its results, and whether it has been compacted."""
@@ -136,7 +141,9 @@ class Threader:
         assert turn.prompt
         before, thread = turn.prompt.messages, turn.thread
         if turn is not thread.turns[-1] and (
-            not last_reply(before) if thread.resends_history else thread.turns[-1].choices
+            not last_reply(before) or (turn.was_passed and extends(messages, before))
+            if thread.resends_history
+            else thread.turns[-1].choices
         ):
             turn.thread = self._fork(turn, turn.prompt)
         turn.thread.resends_history = True
@@ -144,12 +151,15 @@ class Threader:
         return turn.thread, len(messages) < len(before) and "previous_response_id" not in prompt.settings
 
     def _fork(self, turn: Turn, prompt: Prompt) -> Thread:
-        """What looked like a retry was a second conversation with the same opening."""
-        turn.thread.turns.remove(turn)
-        turn.thread.turns[0].role = turn.role = None
+        """What looked like a retry was a second conversation with the same history."""
+        turns = turn.thread.turns
+        del turns[(place := turns.index(turn))]
+        if turn.role is None and (twins := list(takewhile(lambda each: each.role == "retry", turns[place:]))):
+            max(twins, key=lambda each: each.is_settled).role = None
+        turn.role = None
         thread = self._new_thread(turn.thread.agent, prompt, turn.call)
         thread.turns.append(turn)
-        thread.has_tools = turn.thread.has_tools
+        thread.has_tools, thread.first_prompt = turn.thread.has_tools, turn.thread.first_prompt
         return thread
 
     def _continued(self, latest: list[Turn], prompt: Prompt, call: Call) -> tuple[Thread, bool] | None:
@@ -158,6 +168,11 @@ class Threader:
         prompts = {turn: turn.prompt for turn in latest if turn.prompt}
         own = {turn: each.messages for turn, each in prompts.items() if is_same_agent(each, prompt)}
         alike = own | {turn: each.messages for turn, each in prompts.items() if bool(each.tools) == bool(prompt.tools)}
+        summing_up = {  # under a prompt of its own
+            turn: each.messages
+            for turn, each in prompts.items()
+            if turn not in own and is_same_agent(Prompt(turn.thread.first_prompt, turn.thread.tools, {}), prompt)
+        }
 
         def first(among: dict[Turn, list[Message]], test: Callable[[Turn, list[Message]], object]) -> Turn | None:
             return next((turn for turn, before in among.items() if test(turn, before)), None)
@@ -172,7 +187,7 @@ class Threader:
         elif turn := first(alike, lambda _, before: extends(messages, before)) or first(own, has_grown):
             results = kinship.added(alike[turn], messages)  # the reply was dropped or rewritten
             turn.thread.resends_history |= extends(messages, alike[turn]) and last_reply(messages) is not None
-        elif turn := self._compacted(own, messages):
+        elif turn := self._compacted(own | summing_up, messages):
             is_compacted = True
         else:
             turn = first(own, lambda turn, _: not turn.thread.resends_history and self._is_retold(turn, messages))

@@ -55,5 +55,11 @@ class Turn:
     is_compacted: bool = False  # its history is a shortened form of the one before
 
     @property
+    def was_passed(self) -> bool:
+        """Whether its conversation has gone on from another reply to the same prompt."""
+        last = self.thread.turns[-1].prompt
+        return last is not self.prompt and not (last and self.prompt and last.messages == self.prompt.messages)
+
+    @property
     def is_plain_text(self) -> bool:
         return bool(self.choices) and actions_in(self.choices[0], self.thread.has_tools)[0].tool == MESSAGE

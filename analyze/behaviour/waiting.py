@@ -8,7 +8,8 @@ from seamtap.analyze.behaviour.distinct_results import fingerprint
 from seamtap.analyze.behaviour.results import edges, is_still_running
 from seamtap.analyze.behaviour.steps import Step
 
-_PROGRESS = re.compile(r"\d ?%|\d ?(?:/|of) ?\d")
+_PROGRESS = re.compile(r"(?<![\d.])[\d.]{1,12} ?(?:%|(?:/|of) ?\d{1,12})")
+_QUEUED = re.compile(r"\b(?:PENDING|PD|QUEUED|RUNNING)\b")  # as a scheduler's table has it
 
 
 @dataclass
@@ -21,8 +22,8 @@ class Waiting:
     def is_news(self, step: Step) -> bool:
         """Takes a poll. A rising percentage is news, but the age of a job that is still pending is not."""
         text = edges(step.stable_result or "")
-        if is_still_running(text[-400:]) and not _PROGRESS.search(text):
-            text = NUMBER.sub("#", text)
+        if is_still_running(text[-400:]) or _QUEUED.search(text[-400:]):
+            text = " ".join([*NUMBER.sub("#", text).split(), *_PROGRESS.findall(text)])
         answer = fingerprint(text.encode(errors="surrogatepass"))
         is_news = answer not in self._answers and step.result is not None
         self._answers.add(answer)

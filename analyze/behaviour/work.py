@@ -90,13 +90,24 @@ class Work:
         files = dict.fromkeys(
             path for step in edits for path in step.files if is_test(path) or not self._is_scratch(path)
         )
-        return list(files) if all(step.files for step in self.fixes) else None
+        is_named = all(step.files for step in self.fixes) and not any("*" in path for path in files)
+        return list(files) if is_named else None
 
     @cached_property
     def checks(self) -> list[Step]:
         """Those since the last fix."""
         since = self.steps[self.steps.index(self.fixes[-1]) :] if self.fixes else []
-        return [step for step in since if step.is_check]
+        return [step for step in since if step.is_check and not (step is since[0] and step.action.effect.edits_last)]
+
+    @cached_property
+    def last_check(self) -> Step | None:
+        """The last that is known to have tried the fix, and not the code as it was before."""
+        last, is_stashed, checks = None, False, set(self.checks)
+        for step in self.steps:
+            stashes = step.action.effect.stashes
+            last = step if step in checks and stashes is None and not is_stashed else last
+            is_stashed = is_stashed and not step.is_edit if stashes is None else stashes
+        return last
 
     @property
     def needed(self) -> list[str]:

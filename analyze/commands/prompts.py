@@ -45,6 +45,8 @@ def _note_unseen(runs: Sequence[Summary], so: str) -> None:
 @options.form
 def cache(folder: Path, by: list[str], calls: bool, where: dict[str, str], form: str) -> None:
     """Print why calls could not reuse the server's prefix cache, and what that lost."""
+    if by and calls:
+        raise click.UsageError("--by groups the causes, so it does not go with --calls")
 
     def table(runs: list[Summary]) -> Sequence[AnyRow]:
         misses = _of_each(folder, runs, misses_of)
@@ -67,7 +69,12 @@ def cache(folder: Path, by: list[str], calls: bool, where: dict[str, str], form:
     if blind := sum(bool(run.row["calls"]) and run.row["cached_tokens"] is None for run in chosen):
         say(
             f"note: no cached tokens were reported for {counted(blind, 'run')}, so losses and evictions are unknown "
-            "there; vLLM needs --enable-prompt-tokens-details"
+            "there" + "; vLLM needs --enable-prompt-tokens-details" * any(run.row["prompt_tokens"] for run in chosen)
+        )
+    if partly := sum(0 < run.cache_counted_prompt < (run.row["prompt_tokens"] or 0) for run in chosen):
+        say(
+            f"note: some calls of {counted(partly, 'run')} have no count of cached tokens, so their losses and "
+            "evictions are unknown; some servers leave the count out when it is zero"
         )
     _note_unseen(chosen, "a change that cannot be seen there shows as evicted")
 
@@ -80,6 +87,8 @@ def cache(folder: Path, by: list[str], calls: bool, where: dict[str, str], form:
 @options.form
 def context(folder: Path, by: list[str], results: bool, where: dict[str, str], form: str) -> None:
     """Print what the prompt tokens were spent on, as estimates that add up to the server's counts."""
+    if by and results:
+        raise click.UsageError("--by groups the parts, so it does not go with --results")
     shares: dict[str, Shares] = {}
 
     def table(runs: list[Summary]) -> Sequence[AnyRow]:

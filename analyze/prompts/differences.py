@@ -5,25 +5,26 @@ from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from seamtap.analyze.behaviour.conversation import Message
-from seamtap.analyze.prompts.layout import TEMPLATE_SETTINGS, Sent, shared_length
+from seamtap.analyze.behaviour.kinship import last_reply, starts_with
+from seamtap.analyze.prompts.layout import TEMPLATE_SETTINGS, LaidOut, shared_length
 from seamtap.recordings.jsonvalues import as_json_text, well_formed
 
 Cause = Literal["system_changed", "tools_changed", "history_edited", "compaction", "model_changed", "evicted"]
 _BEFORE, _AFTER = 40, 80  # characters shown around the first that differs
 
 
-class Difference(NamedTuple):
+class PromptChange(NamedTuple):
     cause: Cause
     where: str | None = None
     before: str | None = None
     after: str | None = None
 
 
-def _in_text(cause: Cause, where: str, before: str, after: str) -> Difference:
+def _in_text(cause: Cause, where: str, before: str, after: str) -> PromptChange:
     place = shared_length(before, after)
     start, end = max(0, place - _BEFORE), place + _AFTER
     shown = (well_formed("…" * (start > 0) + text[start:end] + "…" * (len(text) > end)) for text in (before, after))
-    return Difference(cause, f"{where}, character {place + 1}", *shown)
+    return PromptChange(cause, f"{where}, character {place + 1}", *shown)
 
 
 def _fields(message: Message | None) -> Iterator[tuple[str, str]]:
@@ -42,14 +43,14 @@ def _ids(message: Message | None) -> Iterator[tuple[str, str]]:
         )
 
 
-def _path(sent: Sent, place: int) -> str:
+def _path(sent: LaidOut, place: int) -> str:
     apart, history = sent.prompt.keys
     return apart if apart and place == 0 else f"{history}[{place - bool(apart)}]"
 
 
 def _in_messages(
-    cause: Cause, sent: Sent, offset: int, old: list[Message], new: list[Message], *, of_ids: bool = False
-) -> Difference | None:
+    cause: Cause, sent: LaidOut, offset: int, old: list[Message], new: list[Message], *, of_ids: bool = False
+) -> PromptChange | None:
     """One history may go on where the other ends, but a system prompt may not."""
     start, read = shared_length(old, new), _ids if of_ids else _fields
     pairs = (
@@ -67,21 +68,23 @@ def _in_messages(
     return None
 
 
-def first_difference(before: Sent, sent: Sent) -> Difference | None:
+def first_difference(before: LaidOut, sent: LaidOut) -> PromptChange | None:
     old, new = before.call.request.model, sent.call.request.model
     if old != new:
-        return Difference("model_changed", "model", old, new)
+        return PromptChange("model_changed", "model", old, new)
     if before.prompt.tools != sent.prompt.tools:
         place = shared_length(before.prompt.tools, sent.prompt.tools)
         both = ("".join(each.prompt.tools[place : place + 1]) for each in (before, sent))
         return _in_text("tools_changed", f"tools[{place}]", *both)
-    is_shorter = sent.turn.is_compacted or len(sent.history) < len(before.history)
+    kept = sent.history[:-1]
+    is_rewound = last_reply(kept) is not None and starts_with(before.history, kept)
+    is_shorter = (sent.turn.is_compacted or len(sent.history) < len(before.history)) and not is_rewound
     return _in_messages("system_changed", sent, 0, before.system, sent.system) or _in_messages(
         "compaction" if is_shorter else "history_edited", sent, len(sent.system), before.history, sent.history
     )
 
 
-def possible_difference(before: Sent, sent: Sent) -> Difference | None:
+def possible_difference(before: LaidOut, sent: LaidOut) -> PromptChange | None:
     """One that only some servers put into the prompt, so it is a cause only where the counts show a miss."""
     for key in TEMPLATE_SETTINGS:
         old, new = before.prompt.settings.get(key), sent.prompt.settings.get(key)

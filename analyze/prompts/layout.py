@@ -3,9 +3,7 @@
 What no model reads is left out, so that two requests which a model cannot tell apart come out the same.
 """
 
-import hashlib
 import json
-import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from msgspec.structs import replace
 
 from seamtap.analyze.behaviour.conversation import History, Message, Prompt, read_message
 from seamtap.analyze.behaviour.kinship import dialogue
+from seamtap.analyze.behaviour.media import media_name, unmarked
 from seamtap.analyze.behaviour.trace import Trace
 from seamtap.analyze.behaviour.turns import Turn
 from seamtap.recordings.dialects.responses import read_item
@@ -22,8 +21,6 @@ from seamtap.recordings.reader import Call
 
 # Settings that some templates write into the prompt, or that keep caches apart.
 TEMPLATE_SETTINGS = ("chat_template_kwargs", "reasoning_effort", "reasoning", "thinking", "tool_choice", "cache_salt")
-MEDIA = re.compile(r"\[\w{1,40} #[0-9a-f]{8}\]")
-_TEXTUAL = ("tool_use", "thinking")
 
 
 def _dumped(value: Any) -> str:
@@ -34,28 +31,10 @@ def _dumped(value: Any) -> str:
         return ""
 
 
-def _unmarked(value: Json) -> Json:
-    return {key: each for key, each in value.items() if key != "cache_control" and each is not None}
-
-
-def _mark(kind: str, value: Any) -> str:
-    return f"[{kind or 'part'} #{hashlib.sha256(_dumped(value).encode(errors='replace')).hexdigest()[:8]}]"
-
-
-def _with_media_named(content: Any, is_nested: bool = False) -> Any:
-    def named(part: Json) -> Json:
-        kind = as_text(part.get("type"))
-        if kind == "tool_result" and not is_nested:
-            return part | {"content": _with_media_named(part.get("content"), is_nested=True)}
-        return part if "text" in part or kind in _TEXTUAL else {"text": _mark(kind, _unmarked(part))}
-
-    return [named(part) for part in as_objects(content)] if isinstance(content, list) else content
-
-
 def _reasoning(item: Json) -> str:
     if item.get("type") == "reasoning":
         hidden = item.get("encrypted_content")
-        return _mark("encrypted", hidden) if hidden else read_item(item).choice().reasoning
+        return media_name("encrypted", hidden) if hidden else read_item(item).choice().reasoning
     blocks = "".join(as_text(block.get("thinking")) for block in as_objects(item.get("content")))
     return blocks or as_text(item.get("reasoning_content") or item.get("reasoning"))
 
@@ -65,8 +44,7 @@ class _Layouts(History):
 
     @staticmethod
     def read_message(item: Json) -> Message:
-        keys = ["content"] + ["output"] * (item.get("type") != "shell_call_output")
-        message = read_message(item | {key: _with_media_named(item[key]) for key in keys if key in item})
+        message = read_message(item)
         message.reasoning = _reasoning(item)
         for call in message.tool_calls:
             if isinstance(arguments := parse(call.arguments), dict):
@@ -75,11 +53,11 @@ class _Layouts(History):
 
     @staticmethod
     def read_tool(tool: Json) -> str:
-        fields = _unmarked(as_object(tool.get("function")) or tool)
+        fields = unmarked(as_object(tool.get("function")) or tool)
         return _dumped({key: fields[key] for key in sorted(fields, key=lambda key: (key != "name", key))})
 
 
-class Sent(NamedTuple):
+class LaidOut(NamedTuple):
     """A prompt that a server took."""
 
     turn: Turn
@@ -104,13 +82,13 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     return bisect_left(range(most), True, key=lambda place: one[: place + 1] != other[: place + 1])
 
 
-def _replies(sent: Sent) -> list[Message]:
+def _replies(sent: LaidOut) -> list[Message]:
     return [Message("assistant", each.text, each.tool_calls, reasoning=each.reasoning) for each in sent.call.reply[:1]]
 
 
-def prompts_of(behaviour: Trace) -> Iterator[tuple[Sent | None, Sent]]:
+def prompts_of(behaviour: Trace) -> Iterator[tuple[LaidOut | None, LaidOut]]:
     """Each prompt as it was forwarded, with the one before it in its conversation."""
-    layouts, latest = _Layouts(), dict[int, Sent]()
+    layouts, latest = _Layouts(), dict[int, LaidOut]()
     for turn in behaviour.turns.values():
         call, response = turn.call, turn.call.response
         was_taken = response and response.outcome != "refused" and (response.status or 200) < 400
@@ -126,5 +104,7 @@ def prompts_of(behaviour: Trace) -> Iterator[tuple[Sent | None, Sent]]:
         if before and prompt.settings.get("previous_response_id"):  # the server puts the history back
             system = system or before.system * (not before.prompt.keys[0])
             history = before.history if turn.role == "retry" else [*before.history, *_replies(before), *history]
-        latest[turn.thread.number] = sent = Sent(turn, prompt, system, history)
+        sent = LaidOut(turn, prompt, system, history)
+        if turn.role != "compaction" or not before:  # a request for a summary may have a prompt of its own
+            latest[turn.thread.number] = sent
         yield before, sent

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from seamtap.analyze.behaviour.trace import trace
-from seamtap.analyze.prompts.differences import Cause, Difference, first_difference, possible_difference
-from seamtap.analyze.prompts.layout import Sent, prompts_of
+from seamtap.analyze.prompts.differences import Cause, PromptChange, first_difference, possible_difference
+from seamtap.analyze.prompts.layout import LaidOut, prompts_of
 from seamtap.recordings.columns import Basis, Column, Unit
 from seamtap.recordings.reader import Run
 from seamtap.recordings.rows import OfRun
@@ -36,33 +36,40 @@ class MissRow(MissPlace):
     ]
 
 
-def _blocks(run: Run) -> dict[str | None, int]:
-    """For each model, a size of block that its cached counts bear out. Each is a whole number of blocks."""
+class _Block(NamedTuple):
+    """What a model's cached counts, each a whole number of blocks, say of their size."""
+
+    likely: int = 0
+    largest: int = _USUAL_BLOCK
+
+
+def _blocks(run: Run) -> dict[str | None, _Block]:
     counts = defaultdict(set)
     for call in run.calls:
         if call.response and call.response.cached_tokens:
             counts[call.request.model].add(call.response.cached_tokens)
 
-    def block(cached: set[int]) -> int:
+    def block(cached: set[int]) -> _Block:
         common = math.gcd(*cached)
-        is_shown = len(cached) > 1 and common % 16 == 0 and common <= _LARGEST_BLOCK
-        return common if is_shown else math.gcd(common, _USUAL_BLOCK)
+        is_possible = common % 16 == 0 and common <= _LARGEST_BLOCK
+        likely = common if is_possible and len(cached) > 1 else math.gcd(common, _USUAL_BLOCK)
+        return _Block(likely, max(common * is_possible, _USUAL_BLOCK))
 
     return {model: block(cached) for model, cached in counts.items()}
 
 
-def _miss(run: Run, before: Sent, sent: Sent, lost: int | None, block: int | None) -> Difference | None:
+def _miss(run: Run, before: LaidOut, sent: LaidOut, lost: int | None, block: _Block) -> PromptChange | None:
     if lost == 0:
         return None
     if found := first_difference(before, sent):
         assert sent.call.response
-        is_rounding = block and lost is not None and sent.call.response.cached_tokens and lost < block + _REPLY_OPENING
+        is_rounding = lost is not None and sent.call.response.cached_tokens and lost < block.likely + _REPLY_OPENING
         return None if is_rounding and found.cause != "compaction" else found  # a server may drop what differed
-    if lost is None or lost < max(block or 0, _USUAL_BLOCK) + _REPLY_OPENING:
+    if lost is None or lost < block.largest + _REPLY_OPENING:
         return None
     servers = run.upstream_of(before.call), run.upstream_of(sent.call)
     moved = ("upstream", *servers) if servers[0] != servers[1] else ()
-    return Difference("evicted", *moved) if moved else possible_difference(before, sent) or Difference("evicted")
+    return PromptChange("evicted", *moved) if moved else possible_difference(before, sent) or PromptChange("evicted")
 
 
 def misses_of(run: Run) -> list[MissRow]:
@@ -77,7 +84,7 @@ def misses_of(run: Run) -> list[MissRow]:
         cached, lost = sent.call.response.cached_tokens, None
         if cached is not None and before.tokens is not None and sent.tokens is not None:
             lost = max(0, min(before.tokens, sent.tokens) - cached)
-        if found := _miss(run, before, sent, lost, blocks.get(sent.call.request.model)):
+        if found := _miss(run, before, sent, lost, blocks.get(sent.call.request.model, _Block())):
             rows.append(
                 {
                     "run": run.name,

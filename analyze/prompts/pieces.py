@@ -6,10 +6,10 @@ from typing import Literal
 
 from seamtap.analyze.behaviour.actions import MESSAGE, Action, actions_in
 from seamtap.analyze.behaviour.conversation import Message
-from seamtap.analyze.prompts.layout import MEDIA
+from seamtap.analyze.behaviour.media import MEDIA
 from seamtap.recordings.records import Choice
 
-Part = Literal["system", "tool_schemas", "user", "assistant", "reasoning", "tool_results"]
+PromptPart = Literal["system", "tool_schemas", "user", "assistant", "reasoning", "tool_results"]
 
 # Roughly how tokenizers split text. Only the proportions matter, since the server's counts set the scale.
 _TOKEN = re.compile(
@@ -22,7 +22,7 @@ _TOOLS_TOKENS = 70  # in which it says how to call them
 
 @dataclass(eq=False, slots=True)
 class Piece:
-    part: Part
+    part: PromptPart
     tokens: float
     action: Action | None = None  # of which it is the result
     first_call: int = 0
@@ -56,7 +56,7 @@ def of_message(message: Message, asked: dict[str | None, Action]) -> list[Piece]
         return [*pieces, Piece("assistant", _guess(text) + calls + _MESSAGE_TOKENS)]
     if text or not pieces:
         action = None if message.results or message.role == "system" else asked.get(None)
-        part: Part = "system" if message.role == "system" else "tool_results" if action else "user"
+        part: PromptPart = "system" if message.role == "system" else "tool_results" if action else "user"
         pieces.append(Piece(part, _guess(text) + _MESSAGE_TOKENS, action))
     return pieces
 

@@ -13,8 +13,8 @@ from seamtap.analyze.behaviour.actions import Action
 from seamtap.analyze.behaviour.conversation import Message
 from seamtap.analyze.behaviour.trace import trace
 from seamtap.analyze.prompts import pieces
-from seamtap.analyze.prompts.layout import Sent, prompts_of, shared_length
-from seamtap.analyze.prompts.pieces import Part, Piece
+from seamtap.analyze.prompts.layout import LaidOut, prompts_of, shared_length
+from seamtap.analyze.prompts.pieces import Piece, PromptPart
 from seamtap.recordings.jsonvalues import well_formed
 from seamtap.recordings.reader import Run
 from seamtap.recordings.tally import add_known
@@ -25,7 +25,7 @@ _BELIEVABLE = 4  # times that a rise may differ from the guess, before something
 _CLEARLY = 1.5
 
 
-class Result(NamedTuple):
+class CostlyResult(NamedTuple):
     spent: float
     call: int
     tool: str | None
@@ -35,8 +35,8 @@ class Result(NamedTuple):
 
 class Shares(NamedTuple):
     tokens: int | None  # that were shared out
-    parts: dict[tuple[Part, str | None], float]
-    results: list[Result]  # the costliest
+    parts: dict[tuple[PromptPart, str | None], float]
+    results: list[CostlyResult]  # the costliest
 
 
 @dataclass
@@ -57,7 +57,7 @@ class _Conversation:
         self._has_reasoning = False
         self._rate = 1.0  # the server's tokens for each that is guessed
 
-    def add(self, sent: Sent) -> None:
+    def add(self, sent: LaidOut) -> None:
         fresh: list[Piece] = []
         entered = [
             *self._become(self._tools, [tuple(sent.prompt.tools)], sent, fresh),
@@ -110,7 +110,7 @@ class _Conversation:
         for piece in fresh:
             piece.tokens *= rate
 
-    def _become(self, stack: _Stack, items: list[Any], sent: Sent, fresh: list[Piece]) -> list[Piece]:
+    def _become(self, stack: _Stack, items: list[Any], sent: LaidOut, fresh: list[Piece]) -> list[Piece]:
         """Returns the pieces that enter it, and adds to `fresh` those that were never sent before."""
         kept = shared_length(stack.items, items)
         self._cut(stack, kept)
@@ -143,23 +143,24 @@ class _Conversation:
 
 def shares_of(run: Run) -> Shares:
     conversations: dict[int, _Conversation] = {}
-    total = None
-    for _, sent in prompts_of(trace(run)):
-        if sent.prompt.messages:
+    behaviour, total = trace(run), None
+    has_counts = any(turn.call.response and turn.call.response.prompt_tokens for turn in behaviour.turns.values())
+    for _, sent in prompts_of(behaviour):
+        if sent.prompt.messages and (sent.tokens or not has_counts):
             conversations.setdefault(sent.turn.thread.number, _Conversation()).add(sent)
             total = add_known(total, sent.tokens)
     for conversation in conversations.values():
         conversation.end()
     found = [piece for each in conversations.values() for made in each.pieces.values() for piece in made]
-    parts: dict[tuple[Part, str | None], float] = defaultdict(float)
+    parts: dict[tuple[PromptPart, str | None], float] = defaultdict(float)
     for piece in found:
         parts[piece.part, piece.tool and well_formed(piece.tool)] += piece.spent
     results = nlargest(MOST_RESULTS, (each for each in found if each.part == "tool_results"), lambda each: each.spent)
     return Shares(total, dict(parts), [_result(piece) for piece in results if piece.spent])
 
 
-def _result(piece: Piece) -> Result:
+def _result(piece: Piece) -> CostlyResult:
     tool, action = (
         (well_formed(piece.action.tool), well_formed(piece.action.text[:200])) if piece.action else (None, None)
     )
-    return Result(piece.spent, piece.first_call, tool, action, piece.sends)
+    return CostlyResult(piece.spent, piece.first_call, tool, action, piece.sends)
