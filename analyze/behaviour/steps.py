@@ -14,7 +14,8 @@ __all__ = ["Step", "unwrap"]
 
 # What differs between two runs of the same action, and says nothing.
 _VOLATILE = re.compile(
-    r"\b(?:0x[0-9a-f]{6,}"
+    r"\b(?=[\da-gjprst])"  # the first letters of all that follows, which halves the time
+    r"(?:0x[0-9a-f]{6,}"
     r"|\d[\d.,]{0,20} ?(?:[mµun]?s|secs?|seconds?|milliseconds?|min)\b|\d{1,9}m[\d.]{1,9}s"
     r"|\d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.,+z-]*|\d\d?:\d\d:\d\d[\d.,]*"
     r"|[0-9a-f]{8}-[0-9a-f-]{27}|(?=[0-9]*+[a-f])(?=[a-f]*+[0-9])[0-9a-f]{8,}\b"

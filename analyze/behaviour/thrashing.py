@@ -7,7 +7,8 @@ from seamtap.analyze.behaviour.distinct_results import fingerprint
 from seamtap.analyze.behaviour.results import edges
 from seamtap.analyze.behaviour.steps import Step
 
-_NAMES_A_FAILURE = re.compile(r"error|exception|fail|assert|panic|fatal|expected|not ok|timed out", re.I)
+_NAME_A_FAILURE = ("error", "exception", "fail", "assert", "panic", "fatal", "expected", "not ok", "timed out")
+_IN_A_COUNT = ("fail", "pass", "error", "run")
 _COUNT_OF_TESTS = re.compile(
     r"(?<![\w.])\d++ (?:tests? )?(?:fail|pass|error)\w*|(?:failures|errors|run)[=:] ?\d+", re.I
 )
@@ -17,13 +18,20 @@ _FAILURES = 3  # an agent may swing between this many; one more is progress
 _WORD = re.compile(r"[^\W\d_]")
 
 
+def _lines_with(words: tuple[str, ...], text: str) -> str:
+    """Many times quicker than a pattern that ignores case."""
+    lowered = text.lower()
+    pairs = list(zip(text.split("\n"), lowered.split("\n"), strict=True))
+    places = {place for word in words if word in lowered for place, (_, line) in enumerate(pairs) if word in line}
+    return "\n".join(pairs[place][0].strip() for place in sorted(places))
+
+
 def failure_in(step: Step) -> tuple[int, bool]:
     """A fingerprint of what failed, and whether the result names it and does not only count it."""
     text = edges(step.stable_result or "")
-    lines = [line.strip() for line in text.split("\n")]
-    said = "\n".join([line for line in lines if _NAMES_A_FAILURE.search(line)] or lines)
+    said = _lines_with(_NAME_A_FAILURE, text) or "\n".join(map(str.strip, text.split("\n")))
     named = _LOOSE_NUMBER.sub("#", _COUNT_OF_TESTS.sub("", said)).replace("in #", "")
-    whole = f"{_COUNT_OF_TESTS.findall(text)}{named}"
+    whole = f"{_COUNT_OF_TESTS.findall(_lines_with(_IN_A_COUNT, text))}{named}"
     return fingerprint(whole.encode(errors="surrogatepass")), bool(_WORD.search(named))
 
 
