@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,18 @@ from seamtap.recordings.jsonvalues import Json, as_object, parse
 from seamtap.recordings.reader import Call, Run
 
 _CONTEXT = 60
+# These say who is asking, or in which session. No model reads them.
+_SESSION_KEYS = (
+    "cache_salt",
+    "client_metadata",
+    "metadata",
+    "prompt_cache_key",
+    "request_id",
+    "safety_identifier",
+    "user",
+)
+# Some versions of Claude Code start each system prompt with a nonce, and Codex each result with a nonce and a time.
+_STAMP = re.compile(r"x-anthropic-billing-header:.* cch=(\w+)|Chunk ID: (\w+\nWall time: [\d.]+)")
 
 
 def _digest(value: Any) -> bytes:
@@ -23,21 +36,47 @@ def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
+def _unstamped(value: Any) -> Any:
+    """A text, or a list of blocks."""
+    if isinstance(value, list):
+        return [
+            block | {"text": _unstamped(block["text"])} if isinstance(as_object(block).get("text"), str) else block
+            for block in value
+        ]
+    if not (isinstance(value, str) and (stamp := _STAMP.match(value))):
+        return value
+    return value[: stamp.start(stamp.lastindex or 0)] + value[stamp.end() :]
+
+
+def _comparable_item(item: Any) -> Any:
+    """Codex makes up an id for each item. Where an item has no content, its id stands for it."""
+    if not (isinstance(item, dict) and item.keys() - {"id", "type"}):
+        return item
+    return {key: _unstamped(value) if key == "output" else value for key, value in item.items() if key != "id"}
+
+
 def _comparable(request: Json) -> Json:
-    """Key order and spacing do not change an answer, and `stream_options` only changes how it is framed."""
-    return {key: value for key, value in request.items() if key != "stream_options"}
+    """What can change an answer. `stream_options` only changes how it is framed."""
+    kept = {key: value for key, value in request.items() if key != "stream_options" and key not in _SESSION_KEYS}
+    if "system" in kept:
+        kept["system"] = _unstamped(kept["system"])
+    if isinstance(kept.get("input"), list):
+        kept["input"] = list(map(_comparable_item, kept["input"]))
+    return kept
 
 
 @dataclass(frozen=True)
 class RequestShape:
     turns: tuple[bytes, ...]
     rest: bytes
+    session: bytes = field(default=b"", compare=False)
 
     @classmethod
     def of(cls, request: Json) -> "RequestShape":
         rest = _comparable(request)
         name = next((name for name in ("messages", "input") if isinstance(rest.get(name), list)), None)
-        return cls(tuple(map(_digest, rest.pop(name))) if name else (), _digest(rest))
+        turns = tuple(map(_digest, rest.pop(name))) if name else ()
+        return cls(turns, _digest(rest), _digest([request.get(key) for key in _SESSION_KEYS]))
 
 
 @dataclass(eq=False)
@@ -84,6 +123,7 @@ class Matcher:
         if not found and (request := as_object(parse(body))):
             shape = RequestShape.of(request)
             found = [entry for entry in candidates if entry.shape == shape]
+            found = [entry for entry in found if entry.shape and entry.shape.session == shape.session] or found
         if not found:
             return None
         entry = min(found, key=lambda entry: (entry.served, entry.run != self._last_run))

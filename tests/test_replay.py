@@ -83,3 +83,66 @@ def test_the_command_serves_and_exits_1_after_a_miss(proxied, out):
         assert [server.post(ask()).json, server.post(ask("new")).status] == [completion(), 404]
         server.process.terminate()
         assert ("first differs" in server.process.stderr.read(), server.process.wait()) == (True, 1)
+
+
+def attributed(nonce, rest="You fix code."):
+    return f"x-anthropic-billing-header: cc_version=2.1.37.0d9; cc_entrypoint=cli; cch={nonce};\n{rest}"
+
+
+def result(chunk, seconds, output="done"):
+    text = f"Chunk ID: {chunk}\nWall time: {seconds} seconds\nProcess exited with code 0\nOutput:\n{output}"
+    return {"type": "function_call_output", "call_id": "c1", "output": text}
+
+
+def items(*given):
+    return {"model": "m", "input": list(given)}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, lambda new: ask(prompt_cache_key=new, user=new)),
+        (CHAT, lambda new: ask(cache_salt=new, request_id=new, safety_identifier=new)),
+        ("/v1/messages", lambda new: ask(metadata={"user_id": new}, system=attributed(new))),
+        ("/v1/messages", lambda new: ask(system=[{"type": "text", "text": attributed(new, "")}, {"text": None}, 1])),
+        ("/v1/responses", lambda new: items({"id": f"msg_{new}", "role": "user", "content": "task"})),
+        ("/v1/responses", lambda new: items(result(new, int(new, 16) / 1000))),
+        ("/v1/responses", lambda new: {"input": "task", "client_metadata": {"thread_id": new}}),
+    ],
+)
+def test_a_new_sessions_ids_and_nonces_still_match(proxied, replaying, path, body):
+    recorded = proxied().post(body("fa690"), path)
+    again = replaying().post(body("71fea"), path)
+    assert (again.status, again.body) == (200, recorded.body)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "place"),
+    [
+        ("/v1/responses", lambda new: items({"type": "item_reference", "id": new}), "input[0].id"),
+        ("/v1/responses", lambda new: items({"type": "function_call_output", "call_id": new}), "input[0].call_id"),
+        ("/v1/responses", lambda new: {"input": "task", "previous_response_id": new}, "previous_response_id"),
+        ("/v1/messages", lambda new: ask(system=f"Set cch={new}"), "system, character 8"),
+        ("/v1/messages", lambda new: ask(system=attributed(new, f"Set cch={new}")), "system"),
+        ("/v1/responses", lambda new: items(result(new, 0.5, f"Chunk ID: {new}\nWall time: 1")), "input[0].output"),
+        (CHAT, lambda new: ask(tools=[{"metadata": new}]), "tools[0].metadata"),
+        (CHAT, lambda new: ask(new, prompt_cache_key=new), "messages[0].content"),
+    ],
+)
+def test_a_value_that_can_change_the_answer_is_a_miss_even_if_it_looks_like_an_id(
+    proxied, replaying, path, body, place
+):
+    proxied().post(body("fa690"), path)
+    answer = replaying().post(body("71fea"), path)
+    assert answer.status == 404
+    assert f"it first differs at {place}" in answer.json["error"]["message"]
+
+
+def test_a_recorded_session_gets_its_own_answer(upstream, proxied, replaying):
+    upstream.answer = lambda served: served.send(completion(served.json["user"]))
+    client = proxied()
+    for user in "ab":
+        client.post(ask(user=user))
+    server = replaying()
+    answers = [server.post(json.dumps(ask(user=user), indent=2).encode()).json for user in "bbc"]
+    assert [answer["choices"][0]["message"]["content"] for answer in answers] == ["b", "b", "a"]

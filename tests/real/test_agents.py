@@ -1,10 +1,16 @@
 """Unmodified agents against a scripted server. Run with `make test-agents`."""
 
+import shutil
+
 import pytest
 
 from seamtap.harness.standin import stand_in, tool_call
-from seamtap.recordings import read_run
+from seamtap.proxy.embedded import serving
+from seamtap.proxy.replay import Replay
+from seamtap.recordings import RecordingSet, read_run
 from tests.real.agents import mini, opencode, record
+from tests.real.scripted import handle_other_apis
+from tests.real.test_team import work
 from tests.support import rows, seamtap, spawn
 
 FIX = ["cat calc.py", "sed -i 's/a - b/a + b/' calc.py", "cat calc.py", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]
@@ -49,6 +55,21 @@ def test_mini_swe_agent_replays_to_the_same_end_with_the_server_off(tmp_path):
     assert [(call.request_body(), call.response_body()) for call in again.calls] == [
         (call.request_body(), call.response_body()) for call in first.calls
     ]
+
+
+@pytest.mark.parametrize("harness", ["claude-code", "codex"])
+def test_an_agent_replays_in_a_new_session(tmp_path, harness):
+    with (
+        serving(handle_other_apis) as upstream,
+        spawn("proxy", "--upstream", upstream, "--out", tmp_path / "runs") as proxy,
+    ):
+        work(tmp_path, harness, proxy.url)
+    shutil.rmtree(tmp_path / harness)
+    served = []
+    replay = Replay(RecordingSet(tmp_path / "runs"), served.append)
+    with serving(replay.handle) as url:
+        work(tmp_path, harness, url)
+    assert (replay.misses, len(served)) == (0, 2), served
 
 
 def test_mini_swe_agents_own_trajectory_imports_with_the_figures_that_the_proxy_saw(tmp_path):

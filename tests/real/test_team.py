@@ -28,9 +28,9 @@ def work(folder, harness, url):
     tree.mkdir(parents=True), home.mkdir()
     (tree / "calc.py").write_text("def add(a, b):\n    return a - b\n")
     (home / "prompt").write_text(prompt := "Fix add() in calc.py.")
-    subprocess.run(
-        "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a", shell=True, cwd=tree
-    )
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a"
+    dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "2026-01-01T00:00Z")  # a prompt has its hash
+    subprocess.run(commit, shell=True, cwd=tree, env=os.environ | dates, check=True)
     words = recipe["settings"] | recipe.get("sandbox_settings", {}) | {"program": ROOT / PROGRAMS[harness]}
     words |= {
         "model": MODELS[harness],
