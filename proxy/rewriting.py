@@ -57,7 +57,7 @@ def within_budget(body: bytes, members: dict[str, Member], tokens: int) -> bytes
         content = parse(body[start:end])
         if not isinstance(content, str | list):
             continue
-        text = text_of(content)
+        text = text_of(content, tells_media_apart=False)  # a model will read this
         note = f"\n[shortened by the proxy from {len(text)} characters]"
         short = json.dumps(text[:KEPT_CHARACTERS] + note).encode()
         if len(short) < end - start:

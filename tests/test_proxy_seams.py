@@ -134,6 +134,13 @@ def test_shortening_leaves_every_other_byte_and_the_results_not_yet_seen():
     assert within_budget(b"rubbish", {}, 1) is None
 
 
+def test_a_shortened_image_is_shown_to_the_model_by_its_kind_alone():
+    content = [{"type": "text", "text": "Taken."}, {"type": "image", "source": {"data": "x" * 999}}]
+    body = json.dumps({"messages": [{"role": "tool", "content": content}, {"role": "assistant"}]}).encode()
+    shortened = json.loads(within_budget(body, jsonspans.members(body), 1))["messages"][0]["content"]
+    assert shortened == "Taken.\n[image]\n[shortened by the proxy from 14 characters]"
+
+
 @pytest.mark.parametrize("seam", ["context_budget", "context_budget=8k", "stall_stop=1", "nudge"])
 def test_an_unknown_seam_is_wrong_usage(seam):
     assert "--seam takes" in seamtap("proxy", "--upstream", "http://127.0.0.1:1", "--seam", seam, status=2).stderr

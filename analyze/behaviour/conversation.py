@@ -38,7 +38,7 @@ class Prompt(NamedTuple):
     keys: tuple[str, str] = ("", "")  # of a system prompt that is kept apart, and of the history
 
 
-def text_of(content: Any) -> str:
+def text_of(content: Any, *, tells_media_apart: bool = True) -> str:
     if isinstance(content, str):
         return content
     texts = []
@@ -47,7 +47,7 @@ def text_of(content: Any) -> str:
         if "text" in part:
             texts.append(as_text(part["text"]))
         elif kind not in ("tool_use", "tool_result", "thinking", "redacted_thinking"):
-            texts.append(media_name(kind, unmarked(part)))
+            texts.append(media_name(kind, unmarked(part)) if tells_media_apart else f"[{kind or 'part'}]")
     return "\n".join(texts)
 
 
