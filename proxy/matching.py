@@ -4,11 +4,12 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from seamtap.analyze.prompts.layout import shared_length
 from seamtap.recordings.jsonvalues import Json, as_object, parse
 from seamtap.recordings.reader import Call, Run
 
@@ -29,11 +30,6 @@ _STAMP = re.compile(r"x-anthropic-billing-header:.* cch=(\w+)|Chunk ID: (\w+\nWa
 
 def _digest(value: Any) -> bytes:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:12]
-
-
-def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
 
 
 def _unstamped(value: Any) -> Any:
@@ -140,7 +136,7 @@ class Matcher:
 
         def nearness(entry: Entry) -> tuple[int, int, bool, int]:
             other = entry.shape or RequestShape((), b"")
-            shared = _shared_length(shape.turns, other.turns)
+            shared = shared_length(shape.turns, other.turns)
             return shared, -abs(len(shape.turns) - len(other.turns)), other.rest == shape.rest, -entry.served
 
         nearest = max(candidates, key=nearness)
@@ -166,7 +162,7 @@ def first_difference(recorded: Any, sent: Any, path: str) -> str:
         place = min(len(recorded), len(sent))
         return f"it first differs at {path}[{place}]: {len(recorded)} items were recorded, and {len(sent)} sent"
     if isinstance(recorded, str) and isinstance(sent, str):
-        place = _shared_length(recorded, sent)
+        place = shared_length(recorded, sent)
         path += f", character {place}"
         recorded, sent = (text[max(0, place - _CONTEXT // 2) : place + _CONTEXT] for text in (recorded, sent))
     return f"it first differs at {path}: recorded {json.dumps(recorded)[:300]}, sent {json.dumps(sent)[:300]}"

@@ -49,7 +49,8 @@ _CHORE = re.compile(
     r"rm|rmdir|mkdir|chmod|chown|ln|cp|mv|tee|touch|tar|zip|unzip|gzip|pip|apt(-\w++)?|yum|brew|conda|wget|p?kill|date"
     r"|whoami|id|uname|printenv|clear|exit|test|false|for|if|elif|while|case|esac|read|unset|sort|uniq|cut|tr|stat|file"
     r"|du|df|basename|dirname|realpath|od|xxd|hexdump|cmp|pushd|popd|black|isort|gofmt|prettier|ping|service|systemctl"
-    r"|gh|glab|dir|type|copy|move|del|where|findstr|[A-Z][a-z]++-[A-Z]\w++"  # Windows
+    r"|gh|glab"
+    r"|dir|type|copy|move|del|where|findstr|[A-Z][a-z]++-[A-Z]\w++"  # Windows
 )
 _CHORE_WORDS = {"install", "add", "uninstall", "format", "fmt", "clean"}
 _RUNS_NOTHING = {"--version", "-version", "--help", "--collect-only", "--co"}

@@ -19,7 +19,7 @@ _WORD = re.compile(r"[^\W\d_]")
 
 
 def _lines_with(words: tuple[str, ...], text: str) -> str:
-    """Many times quicker than a pattern that ignores case."""
+    """Quicker than a pattern that ignores case."""
     lowered = text.lower()
     pairs = list(zip(text.split("\n"), lowered.split("\n"), strict=True))
     places = {place for word in words if word in lowered for place, (_, line) in enumerate(pairs) if word in line}

@@ -44,8 +44,9 @@ class Threader:
         if repeated:  # unless it answers another conversation, which has so far gone the same way
             earlier = [each for each in earlier if each.thread is not repeated.thread and each is each.thread.turns[-1]]
         found = self._answered(earlier, prompt, call) if earlier else None
-        repeated = None if found else repeated
-        found = (repeated.thread, False) if repeated else found
+        role: Role | None = None
+        if repeated and not found:
+            found, role = (repeated.thread, False), "retry"
         if not found:
             earlier = [*earlier, *(turn for turn in self._open.on_the_task(prompt) if turn.thread.agent == agent)]
             latest = [turn for turn in dict.fromkeys(earlier) if turn is turn.thread.turns[-1]]
@@ -53,7 +54,7 @@ class Threader:
         thread, is_compacted = found or (self._new_thread(agent, prompt, call), False)
         thread.has_tools |= bool(prompt.tools)
         thread.compactions += is_compacted
-        turn = Turn(call, thread, prompt, "retry" if repeated else None, is_compacted=is_compacted)
+        turn = Turn(call, thread, prompt, role, is_compacted=is_compacted)
         self.turns[call.number] = turn
         thread.turns.append(turn)
         self._open.add(turn)

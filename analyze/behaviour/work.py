@@ -105,8 +105,12 @@ class Work:
         last, is_stashed, checks = None, False, set(self.checks)
         for step in self.steps:
             stashes = step.action.effect.stashes
-            last = step if step in checks and stashes is None and not is_stashed else last
-            is_stashed = is_stashed and not step.is_edit if stashes is None else stashes
+            if stashes is not None:
+                is_stashed = stashes
+            elif is_stashed:
+                is_stashed = not step.is_edit  # an edit starts the work anew
+            elif step in checks:
+                last = step
         return last
 
     @property
