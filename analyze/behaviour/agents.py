@@ -131,11 +131,11 @@ STILL_RUNNING_WORDS = (
     "pending",
     "queued",
     "progress",
-    "ready",
-    "finished",
-    "done",
-    "creating",
-    "initializing",
+    "t ready",
+    "t finished",
+    "t done",
+    "rcreating",
+    "dinitializing",
     "terminating",
 )
 CONTEXT_OVERFLOW = re.compile(

@@ -55,17 +55,24 @@ class Footer:
     """Learns the lines that end one result after another, apart from their numbers."""
 
     def __init__(self) -> None:
-        self._last: list[str] = []  # the ending of the last result, last line first
+        self._ending = ""  # of the last result
+        self._last_line: str | None = None  # of that, masked
         self._action = self._lines = 0
 
     def lines_in(self, action: int, result: str) -> int:
-        ending = result[-_FOOTER_CHARACTERS:].rsplit("\n", _FOOTER_LINES)[::-1]
-        shared, most = 0, min(len(ending), len(self._last))
-        while shared < most and NUMBER.sub("#", ending[shared]) == NUMBER.sub("#", self._last[shared]):
-            shared += 1
+        ending = result[-_FOOTER_CHARACTERS:]
+        last_line = NUMBER.sub("#", ending.rpartition("\n")[2])
+        shared, most = _shared_lines(ending, self._ending) if last_line == self._last_line else (0, 1)
         if action != self._action and shared < most:  # what two different results share is no part of either
             self._lines = min(shared, self._lines or shared)
         elif shared < self._lines:
             self._lines = 0
-        self._last, self._action = ending, action
+        self._ending, self._last_line, self._action = ending, last_line, action
         return self._lines
+
+
+def _shared_lines(*endings: str) -> tuple[int, int]:
+    """How many of their last lines are alike, and how many could have been."""
+    pairs = list(zip(*(each.rsplit("\n", _FOOTER_LINES)[::-1] for each in endings), strict=False))
+    differing = (place for place, (one, other) in enumerate(pairs) if NUMBER.sub("#", one) != NUMBER.sub("#", other))
+    return next(differing, len(pairs)), len(pairs)

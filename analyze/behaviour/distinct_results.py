@@ -1,8 +1,9 @@
 """Which results are the same, once their durations, times and ids are masked."""
 
-import hashlib
 import re
 import string
+
+from xxhash import xxh3_64_intdigest
 
 from seamtap.analyze.behaviour.steps import Step
 
@@ -12,13 +13,17 @@ _MASKABLE = (string.ascii_letters + string.digits + "_.,:+-/# ").encode() + byte
 
 def fingerprint(data: bytes) -> int:
     """Unlike `hash`, it is the same in the next process, which may go on from this one's bookmark."""
-    return int.from_bytes(hashlib.sha256(data).digest()[:8])
+    return xxh3_64_intdigest(data)
+
+
+def fingerprint_of(text: str) -> int:
+    return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"))
 
 
 def _masked(step: Step) -> int:
     # No list of masks is complete, and a command that fails again with other numbers has still failed again.
     stable = step.stable_result or ""
-    return fingerprint((_NUMBER.sub("#", stable) if step.failed else stable).encode(errors="surrogatepass"))
+    return fingerprint_of(_NUMBER.sub("#", stable) if step.failed else stable)
 
 
 class DistinctResults:
@@ -36,9 +41,9 @@ class DistinctResults:
         """The same for two steps with the same result."""
         if step.result is None:
             return 0
-        shape = fingerprint(step.result.encode(errors="replace").translate(None, _MASKABLE))
+        shape = fingerprint(step.result.encode("utf-8", "replace").translate(None, _MASKABLE))
         first = self._first.setdefault(shape, step)
-        if (first.result, first.kind, first.failed) == (step.result, step.kind, step.failed):
+        if first is step or (first.result, first.kind, first.failed) == (step.result, step.kind, step.failed):
             return shape
         if shape not in self._first_masked:
             self._first_masked[shape] = _masked(first)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import accumulate, islice
 
 from seamtap.analyze.behaviour.conversation import Message, Prompt, newest
-from seamtap.analyze.behaviour.distinct_results import fingerprint
+from seamtap.analyze.behaviour.distinct_results import fingerprint_of
 from seamtap.analyze.behaviour.kinship import last_said, opening
 from seamtap.analyze.behaviour.letting_go import GONE
 from seamtap.analyze.behaviour.turns import Turn
@@ -19,13 +19,9 @@ _ALIKE = 32  # shelved turns with the same fingerprint that are tried
 _Key = tuple[int, int]
 
 
-def _of_text(text: str) -> int:
-    return fingerprint(text.encode(errors="surrogatepass"))
-
-
 def _of_message(message: Message) -> int:
     if message.fingerprint is None:
-        message.fingerprint = _of_text("".join([message.text, *(each.call_id + each.text for each in message.results)]))
+        message.fingerprint = fingerprint_of("".join([message.text, *(each.call_id + each.text for each in message.results)]))
     return message.fingerprint
 
 
@@ -65,8 +61,8 @@ class OpenTurns:
         latest = newest(messages)
         earlier = (messages[place] for place in reversed(range(len(messages) - len(latest))))
         asked = next((message for message in earlier if message.role != "assistant"), messages[-1])
-        marks = [_of_message(messages[-1]), _of_message(asked), _of_text(last_said(messages) or "")]
-        marks += [_of_text(result.call_id) for message in latest for result in message.results]
+        marks = [_of_message(messages[-1]), _of_message(asked), fingerprint_of(last_said(messages) or "")]
+        marks += [fingerprint_of(result.call_id) for message in latest for result in message.results]
         return self._with((task, mark) for task in _tasks(messages) for mark in marks)
 
     def on_the_task(self, prompt: Prompt) -> list[Turn]:
@@ -92,7 +88,7 @@ class OpenTurns:
         texts = [choice.text.strip() for choice in turn.choices if choice.text.strip()]
         texts += [call.id for choice in turn.choices for call in choice.tool_calls]
         # A history that the server keeps has no opening after its first call.
-        marks, task = [0, *map(_of_message, messages[-1:]), *map(_of_text, texts)], _tasks(messages)[-1]
+        marks, task = [0, *map(_of_message, messages[-1:]), *map(fingerprint_of, texts)], _tasks(messages)[-1]
         keys = {(task, mark) for mark in marks} | {(0, mark) for mark in marks[2:] if len(turn.thread.turns) == 1}
         self._shelved.setdefault(turn, set()).update(keys)
         for key in keys:

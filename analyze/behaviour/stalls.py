@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from seamtap.analyze.behaviour.actions import MESSAGE
 from seamtap.analyze.behaviour.counters import Footer
-from seamtap.analyze.behaviour.distinct_results import DistinctResults, fingerprint
+from seamtap.analyze.behaviour.distinct_results import DistinctResults, fingerprint_of
 from seamtap.analyze.behaviour.letting_go import GONE
 from seamtap.analyze.behaviour.results import found_nothing
 from seamtap.analyze.behaviour.steps import Step
@@ -103,9 +103,7 @@ class StallDetector:
         follows_wait, self._has_waited = self._has_waited, step.polling
         if step.kind == "finish" and step.result is None:
             return None
-        action = fingerprint(
-            f"{len(step.action.tool)} {step.action.tool}{step.action.text}".encode(errors="surrogatepass")
-        )
+        action = fingerprint_of(f"{len(step.action.tool)} {step.action.tool}{step.action.text}")
         if step.result:
             step.footer_lines = self._footer.lines_in(action, step.result)
         if step.polling:  # what is asked again after a wait may well have a new answer

@@ -28,6 +28,10 @@ _VOLATILE = re.compile(
 _SOURCE_FILE = re.compile(r"\.(?!(log|out|txt|json|status|pid)$)\w++$")
 
 
+def without_volatile(text: str) -> str:
+    return _VOLATILE.sub("#", text)
+
+
 @dataclass(slots=True, eq=False)
 class Step:
     thread: int
@@ -64,7 +68,7 @@ class Step:
         """The result without its durations, times, ids and counters."""
         if self._stable_result is None and self.result is not None:
             text = counters_masked(self.result, self.footer_lines)
-            self._stable_result = text if self.kind == "read" else _VOLATILE.sub("#", text)
+            self._stable_result = text if self.kind == "read" else without_volatile(text)
         return self._stable_result
 
     def let_go(self, keeps_action: bool) -> None:

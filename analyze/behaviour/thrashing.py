@@ -1,13 +1,16 @@
 """The same failure again and again, with edits between."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 
-from seamtap.analyze.behaviour.distinct_results import fingerprint
+from seamtap.analyze.behaviour.distinct_results import fingerprint_of
 from seamtap.analyze.behaviour.results import edges
-from seamtap.analyze.behaviour.steps import Step
+from seamtap.analyze.behaviour.steps import Step, without_volatile
 
 _NAME_A_FAILURE = ("error", "exception", "fail", "assert", "panic", "fatal", "expected", "not ok", "timed out")
+_NAMES_A_FAILURE = re.compile("|".join(_NAME_A_FAILURE))
 _IN_A_COUNT = ("fail", "pass", "error", "run")
 _COUNT_OF_TESTS = re.compile(
     r"(?<![\w.])\d++ (?:tests? )?(?:fail|pass|error)\w*|(?:failures|errors|run)[=:] ?\d+", re.I
@@ -31,13 +34,22 @@ def _lines_with(words: tuple[str, ...], text: str) -> str:
     return "\n".join([lines[place].strip() for place in sorted(places)])
 
 
+def _named_in(said: str) -> str:
+    return _LOOSE_NUMBER.sub("#", _COUNT_OF_TESTS.sub("", said)).replace("in #", "")
+
+
+def _last_words(step: Step) -> int:
+    """Of the last two lines that name a failure. They tell most failures apart, in a tenth of the time."""
+    lines = filter(_NAMES_A_FAILURE.search, reversed((step.result or "").lower().split("\n")))
+    return fingerprint_of(_named_in(without_volatile("\n".join(map(str.strip, islice(lines, 2))))))
+
+
 def failure_in(step: Step) -> tuple[int, bool]:
     """A fingerprint of what failed, and whether the result names it and does not only count it."""
     text = edges(step.stable_result or "")
     said = _lines_with(_NAME_A_FAILURE, text) or "\n".join(map(str.strip, text.split("\n")))
-    named = _LOOSE_NUMBER.sub("#", _COUNT_OF_TESTS.sub("", said)).replace("in #", "")
-    whole = f"{_COUNT_OF_TESTS.findall(_lines_with(_IN_A_COUNT, text))}{named}"
-    return fingerprint(whole.encode(errors="surrogatepass")), bool(_WORD.search(named))
+    named, counts = _named_in(said), _COUNT_OF_TESTS.findall(_lines_with(_IN_A_COUNT, text))
+    return fingerprint_of(f"{_last_words(step)}{counts}{named}"), bool(_WORD.search(named))
 
 
 def _is_check(step: Step) -> bool:
@@ -62,8 +74,9 @@ class Thrashing:
     _last_edit: int = -1
     _last_failure: int = -1
     _unread: dict[Step, int] = field(default_factory=dict)  # later steps, with their actions
-    _most_rounds: int = 1  # that any failure could have, with those
-    _was_edited: bool = False  # since the last failure
+    _unread_rounds: Counter[int] = field(default_factory=Counter)  # the most that those have, by their last words
+    _since_edit: set[int] = field(default_factory=set)  # the last words that have come since the last edit
+    _most_rounds: int = 0  # of any failure that has been read
 
     def add(self, step: Step, action: int, may_wait: bool = False) -> list[int] | None:
         """The places of this step's failure once it has come often enough; [] if the failure has gone; else None.
@@ -73,10 +86,15 @@ class Thrashing:
         is_failure = step.failed and _is_check(step)
         if not (self.steps or self._unread or is_failure):
             return None
-        self._unread[step], self._was_edited = action, self._was_edited or _may_edit(step)
-        if is_failure:
-            self._most_rounds, self._was_edited = self._most_rounds + self._was_edited, False
-        if may_wait and self._most_rounds < self.limit and len(self._unread) < _MOST_UNREAD:
+        self._unread[step], could_be_often = action, False
+        if _may_edit(step):
+            self._since_edit.clear()
+        if is_failure and may_wait:
+            words = _last_words(step)
+            self._unread_rounds[words] += words not in self._since_edit
+            self._since_edit.add(words)
+            could_be_often = self._most_rounds + self._unread_rounds[words] >= self.limit
+        if may_wait and not could_be_often and len(self._unread) < _MOST_UNREAD:
             return None
         return self.catch_up()
 
@@ -84,7 +102,8 @@ class Thrashing:
         found = None
         for step, action in self._unread.items():
             found = self._read(step, action)
-        self._unread, self._most_rounds = {}, 1 + max(map(len, self._rounds.values()), default=0)
+        self._unread, self._unread_rounds, self._since_edit = {}, Counter(), set()
+        self._most_rounds = max(map(len, self._rounds.values()), default=0)
         return found
 
     def _read(self, step: Step, action: int) -> list[int] | None:

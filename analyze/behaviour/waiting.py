@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from seamtap.analyze.behaviour.counters import NUMBER
-from seamtap.analyze.behaviour.distinct_results import fingerprint
+from seamtap.analyze.behaviour.distinct_results import fingerprint_of
 from seamtap.analyze.behaviour.results import edges, is_still_running
 from seamtap.analyze.behaviour.steps import Step
 
@@ -24,7 +24,7 @@ class Waiting:
         text = edges(step.stable_result or "")
         if is_still_running(text[-400:]) or _QUEUED.search(text[-400:]):
             text = " ".join([*NUMBER.sub("#", text).split(), *_PROGRESS.findall(text)])
-        answer = fingerprint(text.encode(errors="surrogatepass"))
+        answer = fingerprint_of(text)
         is_news = answer not in self._answers and step.result is not None
         self._answers.add(answer)
         self.polls = [] if is_news else self.polls
