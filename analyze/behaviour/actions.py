@@ -3,9 +3,10 @@
 import json
 import re
 import shlex
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+
+from msgspec import Struct
 
 from seamtap.analyze.behaviour import agents
 from seamtap.analyze.behaviour.scripts import rewritten_files
@@ -31,8 +32,7 @@ _SHELL_FENCES = {"bash", "sh", "shell", "console", "mswea_bash_command"}
 _KINDS: dict[str, Kind] = {"read": "read", "search": "search", "edit": "edit", "test": "test", "finish": "finish"}
 
 
-@dataclass(slots=True)
-class Action:
+class Action(Struct, gc=False):
     tool: str
     text: str  # the command or the arguments, without remarks; equal for equal actions
     effect: Effect

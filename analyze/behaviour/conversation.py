@@ -1,13 +1,14 @@
 """A request's history as plain messages, whichever API carried it."""
 
-from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from seamtap.analyze.behaviour.media import media_name, unmarked
 from seamtap.recordings.blobs import unpack
-from seamtap.recordings.dialects.responses import read_item
-from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse
+from seamtap.recordings.dialects.responses import call_in
+from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse, well_formed
 from seamtap.recordings.reader import Call
 from seamtap.recordings.records import Blob, Slices, ToolCall
 
@@ -21,14 +22,13 @@ class ToolResult(NamedTuple):
     is_error: bool = False
 
 
-@dataclass(eq=False, slots=True)
-class Message:
+class Message(Struct, eq=False, gc=False):
     """Within one `History`, messages with the same content are the same object."""
 
     role: str  # system, user, assistant or tool
     text: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    results: list[ToolResult] = field(default_factory=list)
+    tool_calls: list[ToolCall] = []
+    results: list[ToolResult] = []
     reasoning: str = ""  # only where the prompt is laid out as the model reads it
     fingerprint: int | None = None  # once one was needed
 
@@ -44,11 +44,12 @@ def text_of(content: Any, *, tells_media_apart: bool = True) -> str:
     if isinstance(content, str):
         return content
     texts = []
-    for part in as_objects(content):
-        kind = as_text(part.get("type"))
+    for part in content if type(content) is list else ():
+        if type(part) is not dict:
+            continue
         if "text" in part:
             texts.append(as_text(part["text"]))
-        elif kind not in ("tool_use", "tool_result", "thinking", "redacted_thinking"):
+        elif (kind := as_text(part.get("type"))) not in ("tool_use", "tool_result", "thinking", "redacted_thinking"):
             texts.append(media_name(kind, unmarked(part)) if tells_media_apart else f"[{kind or 'part'}]")
     return "\n".join(texts)
 
@@ -70,26 +71,30 @@ def read_message(item: Json) -> Message:
     role, content = as_text(item.get("role")), item.get("content")
     if role in ("tool", "function"):
         return Message("tool", "", [], [ToolResult(as_text(item.get("tool_call_id")), text_of(content))])
-    kind = as_text(item.get("type"))
-    if kind.endswith("_call_output"):
-        text = _shell_output(item.get("output")) if kind == "shell_call_output" else text_of(item.get("output"))
-        identifier = as_text(item.get("call_id") or item.get("id"))
-        return Message("tool", results=[ToolResult(identifier, text, item.get("status") == "failed")])
-    if not role and (kind == "reasoning" or kind.endswith("_call")):
-        return Message("assistant", tool_calls=read_item(item).choice().tool_calls)
+    if (kind := item.get("type")) != "message" and type(kind) is str:
+        if kind.endswith("_call_output"):
+            text = _shell_output(item.get("output")) if kind == "shell_call_output" else text_of(item.get("output"))
+            identifier = as_text(item.get("call_id") or item.get("id"))
+            return Message("tool", "", [], [ToolResult(identifier, text, item.get("status") == "failed")])
+        if not role and (kind == "reasoning" or kind.endswith("_call")):
+            return Message("assistant", "", [] if kind == "reasoning" else [_tool_call(*call_in(item, kind))])
     message = Message("system" if role == "developer" else role or "user", text_of(content))
-    for call in as_objects(item.get("tool_calls")):
+    for call in as_objects(item["tool_calls"]) if "tool_calls" in item else ():
         function = as_object(call.get("function"))
         arguments = as_json_text(function.get("arguments"))
         message.tool_calls.append(ToolCall(as_text(call.get("id")), as_text(function.get("name")), arguments))
-    for block in as_objects(content):
-        if block.get("type") == "tool_use":
+    for block in content if type(content) is list else ():
+        if (kind := type(block) is dict and block.get("type")) == "tool_use":
             arguments = as_json_text(block.get("input"))
             message.tool_calls.append(ToolCall(as_text(block.get("id")), as_text(block.get("name")), arguments))
-        elif block.get("type") == "tool_result":
+        elif kind == "tool_result":
             failed = block.get("is_error") is True
             message.results.append(ToolResult(as_text(block.get("tool_use_id")), text_of(block.get("content")), failed))
     return message
+
+
+def _tool_call(identifier: str, name: str, arguments: str) -> ToolCall:
+    return ToolCall(well_formed(identifier), well_formed(name), well_formed(arguments))
 
 
 def _tool_name(tool: Json) -> str:
@@ -149,7 +154,7 @@ class History:
         (start, was), (first, last) = old.slices[-1], new.slices[-1]
         if old.slices[:-1] != new.slices[:-1] or not start == first <= was <= last < len(self._pool):
             return None
-        prompt = Prompt(prompt.messages + self._range(was + 1, last + 1), *prompt[1:])
+        prompt = Prompt(prompt.messages + self._range(was + 1, last + 1), prompt.tools, prompt.settings, prompt.keys)
         self._latest = parts, place, prompt
         return prompt
 
@@ -204,16 +209,19 @@ class History:
     def _range(self, first: int, end: int) -> list[Message]:
         messages = self._messages
         messages += [None] * (end - len(messages))
-        for number in range(self._read_up_to.get(first, first), end):
-            messages[number] = messages[number] or self._once(self.read_message(as_object(self._parse(number))))
-            self._read_up_to[first] = number + 1
+        start = self._read_up_to.get(first, first)
+        for number in range(start, end):
+            if messages[number] is None:
+                messages[number] = self._once(self.read_message(as_object(self._parse(number))))
+        if end > start:
+            self._read_up_to[first] = end
         return messages[first:end]
 
     def _once(self, message: Message) -> Message:
-        calls = list(map(_call_fields, message.tool_calls))
-        return self._distinct.setdefault(
-            (message.role, message.text, message.reasoning, len(calls), *calls, *message.results), message
-        )
+        content = message.role, message.text, message.reasoning, *message.results
+        if message.tool_calls:
+            content += (None, *map(_call_fields, message.tool_calls))
+        return self._distinct.setdefault(content, message)
 
 
 def newest(messages: list[Message]) -> list[Message]:

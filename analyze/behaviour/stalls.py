@@ -67,7 +67,7 @@ class Stall:
         return sum(step.tokens for step in self.wasted)
 
 
-class _Seen(Struct):
+class _Seen(Struct, gc=False):
     step: Step
     action: int
     pair: int  # the action and its result

@@ -1,7 +1,8 @@
 """A step: one action, and what came of it."""
 
 import re
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from seamtap.analyze.behaviour import agents, results
 from seamtap.analyze.behaviour.actions import MESSAGE, Action
@@ -32,15 +33,14 @@ def without_volatile(text: str) -> str:
     return _VOLATILE.sub("#", text)
 
 
-@dataclass(slots=True, eq=False)
-class Step:
+class Step(Struct, eq=False, gc=False):
     thread: int
     call: int  # whose reply asked for it
     action: Action
     kind: Kind
     tokens: int = 0  # the call's charged tokens, on the first of its steps
     result: str | None = None  # None if it never came
-    raw_result: str | None = field(default=None, repr=False)  # with the agent's framing
+    raw_result: str | None = None  # with the agent's framing
     result_call: int | None = None  # whose request carried the result
     failed: bool | None = None
     rejected: bool = False  # it was not run at all; a failing test is a result, not a rejection
@@ -48,7 +48,7 @@ class Step:
     exit_code: int | None = None
     never_started: bool = False  # the program was not there
     footer_lines: int = 0  # at the end of its result, that the harness wrote
-    _stable_result: str | None = field(default=None, repr=False)
+    _stable_result: str | None = None
 
     @property
     def files(self) -> tuple[str, ...]:

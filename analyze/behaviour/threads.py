@@ -1,31 +1,30 @@
-"""Sorting a run's calls into conversations, and pairing each action with its result.
+"""Sorting a run's calls into conversations, and finding the request that answers each reply.
 
 Actions are read from responses, because agents rewrite the history they resend. Results are read from requests.
 """
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
-from operator import attrgetter
 
 from seamtap.analyze.behaviour import agents, kinship
-from seamtap.analyze.behaviour.actions import MESSAGE, Action, actions_in
-from seamtap.analyze.behaviour.conversation import History, Message, Prompt, ToolResult, newest
+from seamtap.analyze.behaviour.actions import MESSAGE, actions_in
+from seamtap.analyze.behaviour.conversation import History, Message, Prompt, newest
 from seamtap.analyze.behaviour.kinship import dialogue, extends, is_same_agent, is_same_task, last_reply, said_in
 from seamtap.analyze.behaviour.letting_go import GONE
 from seamtap.analyze.behaviour.open_turns import OpenTurns
+from seamtap.analyze.behaviour.pairing import CUT_SHORT, Settled, make_steps
 from seamtap.analyze.behaviour.replies import is_overflow
 from seamtap.analyze.behaviour.stalls import Stall, StallDetector, Thresholds
-from seamtap.analyze.behaviour.steps import Step
 from seamtap.analyze.behaviour.turns import Role, Thread, Turn
 from seamtap.recordings.reader import Call
 from seamtap.recordings.records import Choice
 
 __all__ = ["CUT_SHORT", "Role", "Thread", "Threader", "Turn"]
 
-_is_by_server, _id_of = attrgetter("by_server"), attrgetter("id")
 _RECENT_CALLS = 500  # a conversation that has been silent for longer is unlikely to go on
-CUT_SHORT = ("length", "max_tokens", "max_output_tokens", "repetition", "model_context_window_exceeded")
+_AT_ONCE = 128  # calls, each of which holds a list of its whole history meanwhile
 
 
 class Threader:
@@ -35,11 +34,27 @@ class Threader:
         self._thresholds = thresholds or Thresholds()
         self._history = History()
         self._open = OpenTurns()
-        self._started: list[Stall] = []
+        self._settled: list[Settled] = []
 
     def request(self, call: Call) -> list[Stall]:
         """Take a model call's request. Returns the stalls that the results in it reveal."""
-        prompt, self._started = self._history.prompt(call), []
+        self._place(call, self._history.prompt(call))
+        return self._make_steps()
+
+    def follow(self, calls: list[Call]) -> None:
+        """As `request` and `response` for each in turn."""
+        for start in range(0, len(calls), _AT_ONCE):
+            some = calls[start : start + _AT_ONCE]
+            for call, prompt in zip(some, list(map(self._history.prompt, some)), strict=True):
+                self._place(call, prompt)
+                self.response(call)
+            self._make_steps()
+
+    def _make_steps(self) -> list[Stall]:
+        settled, self._settled = self._settled, []
+        return make_steps(settled)
+
+    def _place(self, call: Call, prompt: Prompt) -> None:
         agent = tuple(map(call.request.headers.get, agents.AGENT_HEADERS))
         earlier = [turn for turn in self._open.awaiting(prompt) if turn.thread.agent == agent]
         repeated = self._repeated(earlier, call, prompt)
@@ -56,14 +71,13 @@ class Threader:
         thread, is_compacted = found or (self._new_thread(agent, prompt, call), False)
         thread.has_tools |= bool(prompt.tools)
         thread.compactions += is_compacted
-        turn = Turn(call, thread, prompt, role, is_compacted=is_compacted)
-        self.turns[call.number] = turn
+        turn = Turn(call, thread, prompt, role, [], False, is_compacted)
+        self.turns[call.request.call] = turn
         thread.turns.append(turn)
         self._open.add(turn)
-        return self._started
 
     def response(self, call: Call) -> None:
-        response, turn = call.response, self.turns[call.number]
+        response, turn = call.response, self.turns[call.request.call]
         if response and response.outcome == "complete" and (response.status or 200) < 400:
             turn.choices = response.reply or [Choice()]
             turn.thread.has_tools = turn.thread.has_tools or any(choice.tool_calls for choice in turn.choices)
@@ -77,6 +91,7 @@ class Threader:
             turn = next((turn for turn in reversed(thread.turns) if turn.choices), None)
             if turn and not turn.is_settled:
                 self._settle(turn, turn.choices[0], closing if turn is last and closing else None, None)
+        self._make_steps()
         for thread, role in self.roles().items():
             thread.role = role
 
@@ -126,29 +141,9 @@ class Threader:
     def _answered(self, earlier: list[Turn], prompt: Prompt, call: Call) -> tuple[Thread, bool] | None:
         """The thread whose reply this request carries back with its results, and whether it has been compacted."""
         messages, latest = prompt.messages, newest(prompt.messages)
-        identifiers = {result.call_id for message in latest for result in message.results}
-        said = kinship.last_said(messages)
-
-        def is_echoed(turn: Turn, choice: Choice) -> bool:
-            if not all(map(_is_by_server, choice.tool_calls)):
-                return not identifiers.isdisjoint(map(_id_of, choice.tool_calls))
-            assert turn.prompt  # a summary that another prompt wrote may come back as the model's own words
-            return (
-                choice.text.strip() == said
-                and bool(prompt.tools) == bool(turn.prompt.tools)
-                and (is_same_agent(turn.prompt, prompt) or is_same_task(turn.prompt.messages, messages))
-            )
-
-        def likeness(match: tuple[Turn, Choice]) -> tuple[bool, int, bool]:
-            """Ids and texts can recur across conversations."""
-            before = match[0].prompt.messages if match[0].prompt else []
-            is_extended = extends(messages, before)
-            return is_extended, len(before) * is_extended, is_same_task(before, messages)
-
-        matches = [(turn, choice) for turn in earlier for choice in turn.choices if is_echoed(turn, choice)]
-        if not matches:
+        if not (matches := _echoed(earlier, prompt, latest)):
             return None
-        turn, choice = max(matches, key=likeness) if matches[1:] else matches[0]
+        turn, choice = max(matches, key=partial(_likeness, messages)) if matches[1:] else matches[0]
         assert turn.prompt
         before, thread = turn.prompt.messages, turn.thread
         if turn is not thread.turns[-1] and (
@@ -158,7 +153,7 @@ class Threader:
         ):
             turn.thread = self._fork(turn, turn.prompt)
         turn.thread.resends_history = True
-        self._settle(turn, choice, latest, call.number)
+        self._settle(turn, choice, latest, call.request.call)
         return turn.thread, len(messages) < len(before) and "previous_response_id" not in prompt.settings
 
     def _fork(self, turn: Turn, prompt: Prompt) -> Thread:
@@ -274,38 +269,8 @@ class Threader:
         *,
         was_dropped: bool = False,
     ) -> None:
-        """Turn a reply's actions into steps."""
-        thread, tokens = turn.thread, turn.call.charged_tokens
-        actions = actions_in(choice, thread.has_tools)
-        previous = thread.steps[-1] if thread.steps else None
-        served = {call.id for call in choice.tool_calls if call.by_server}
-        answers = iter(_results_for([each for each in actions if each.id not in served], results or []))
-        for place, action in enumerate(actions):
-            action.effect = thread.effect_here(action.effect)
-            result = None if action.id in served else next(answers)
-            step = Step(
-                thread.number, turn.call.number, action, action.effect.kind, 0 if place else tokens, result_call=by_call
-            )
-            if results is None and previous and previous.rejected and previous.action.tool == action.tool == MESSAGE:
-                action.is_malformed |= not previous.action.is_malformed  # this harness takes no plain answer
-            if result:
-                step.conclude(result.text, result.is_error)
-            elif results is not None and action.id not in served and (said_in(results) or action.id is None):
-                step.conclude(said_in(results))
-                if was_dropped:  # an agent takes a reply out of its history when it cannot use it
-                    step.rejected = step.failed = True
-            elif action.is_malformed:
-                step.rejected = step.failed = True
-            if (
-                by_call is None
-                and action.tool == MESSAGE
-                and not step.rejected
-                and choice.finish_reason not in CUT_SHORT
-            ):
-                step.kind = "finish"
-            thread.steps.append(step)
-            if stall := thread.detector.add(step):
-                self._started.append(stall)
+        thread = turn.thread
+        self._settled.append(Settled(thread, turn.call, choice, thread.has_tools, results, by_call, was_dropped))
         turn.is_settled = True
         self._open.close(turn)
 
@@ -342,12 +307,32 @@ class Threader:
         return roles
 
 
-def _results_for(actions: list[Action], messages: list[Message]) -> list[ToolResult | None]:
-    """By call id; or in order, where the ids are missing, repeated or rewritten."""
-    given = [result for message in messages for result in message.results]
-    if len(given) == len(actions) == 1:
-        return [given[0]]
-    by_id: dict[str | None, ToolResult] = {result.call_id: result for result in given}
-    if len(by_id) == len(given) and any(action.id in by_id for action in actions):
-        return [by_id.get(action.id) for action in actions]
-    return [given[place] if place < len(given) else None for place in range(len(actions))]
+def _echoed(turns: list[Turn], prompt: Prompt, latest: list[Message]) -> list[tuple[Turn, Choice]]:
+    """The replies that `prompt` carries back. One that asked for tools is known by their ids, any other by its text."""
+    identifiers, said = {result.call_id for message in latest for result in message.results}, None
+    found = []
+    for turn in turns:
+        for choice in turn.choices:
+            is_answered = owes_results = False
+            for call in choice.tool_calls:
+                is_answered, owes_results = is_answered or call.id in identifiers, owes_results or not call.by_server
+            if not owes_results:
+                said = said or kinship.last_said(prompt.messages)
+                is_answered = choice.text.strip() == said and _may_resend(turn, prompt)
+            if is_answered:
+                found.append((turn, choice))
+    return found
+
+
+def _may_resend(turn: Turn, prompt: Prompt) -> bool:
+    """A summary that another prompt wrote may come back as the model's own words."""
+    assert turn.prompt
+    is_akin = is_same_agent(turn.prompt, prompt) or is_same_task(turn.prompt.messages, prompt.messages)
+    return is_akin and bool(prompt.tools) == bool(turn.prompt.tools)
+
+
+def _likeness(messages: list[Message], match: tuple[Turn, Choice]) -> tuple[bool, int, bool]:
+    """Ids and texts can recur across conversations."""
+    before = match[0].prompt.messages if match[0].prompt else []
+    is_extended = extends(messages, before)
+    return is_extended, len(before) * is_extended, is_same_task(before, messages)

@@ -43,9 +43,7 @@ def is_conversation(call: Call) -> bool:
 
 
 def follow(threader: Threader, calls: Iterable[Call]) -> Threader:
-    for call in filter(is_conversation, calls):
-        threader.request(call)
-        threader.response(call)
+    threader.follow(list(filter(is_conversation, calls)))
     return threader
 
 

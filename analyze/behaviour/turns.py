@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 from seamtap.analyze.behaviour.actions import MESSAGE, actions_in
 from seamtap.analyze.behaviour.conversation import Message, Prompt
 from seamtap.analyze.behaviour.shell import Effect
@@ -44,15 +46,14 @@ class Thread:
         return effect._replace(kind="edit", files=tuple(dict.fromkeys(files)), runs_code=not all(edited))
 
 
-@dataclass(eq=False)
-class Turn:
+class Turn(Struct, eq=False):
     """One call, in its conversation."""
 
     call: Call
     thread: Thread
     prompt: Prompt | None  # let go once the conversation has moved on
     role: Role | None = None  # where it differs from the thread's
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[Choice] = []
     is_settled: bool = False
     is_compacted: bool = False  # its history is a shortened form of the one before
 

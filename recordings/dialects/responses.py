@@ -8,16 +8,21 @@ from seamtap.recordings.sse import ServerEvent
 _FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
+def call_in(item: Json, kind: str) -> tuple[str, str, str]:
+    """The id, name and arguments of an item that calls a tool."""
+    arguments = item.get("arguments") or item.get("input") or item.get("action") or item.get("operation")
+    name = as_text(item.get("name")) or kind.removesuffix("_call")
+    return as_text(item.get("call_id") or item.get("id")), name, as_json_text(arguments)
+
+
 def read_item(item: Json) -> Draft:
     """One output item, as its share of the reply."""
     kind = as_text(item.get("type"))
+    if kind.endswith("_call"):
+        identifier, name, arguments = call_in(item, kind)
+        return Draft(calls=[DraftCall(identifier, name, [arguments])])
     parts = as_objects(item.get("content")) or as_objects(item.get("summary"))
     texts = [as_text(part.get("text") or part.get("refusal")) for part in parts]
-    if kind.endswith("_call"):
-        arguments = item.get("arguments") or item.get("input") or item.get("action") or item.get("operation")
-        identifier = as_text(item.get("call_id") or item.get("id"))
-        name = as_text(item.get("name")) or kind.removesuffix("_call")
-        return Draft(calls=[DraftCall(identifier, name, [as_json_text(arguments)])])
     return Draft(reasoning=texts) if kind == "reasoning" else Draft(text=texts)
 
 
