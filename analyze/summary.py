@@ -14,7 +14,7 @@ from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.behaviour.trace import Trace, trace
 from seamtap.analyze.behaviour.violations import ViolationColumns, violation_columns
 from seamtap.analyze.behaviour.work import Work
-from seamtap.analyze.facts.activity import Activity, ActivityColumns, activity_columns, activity_of
+from seamtap.analyze.facts.activity import Activity, ActivityColumns, Spending, activity_columns, activity_of
 from seamtap.analyze.facts.figures import RunFigures, measured
 from seamtap.analyze.facts.grounds import GroundColumns, ground_columns
 from seamtap.analyze.facts.own_columns import Metrics, Value, measure
@@ -24,7 +24,6 @@ from seamtap.analyze.facts.trials import TrialFacts, trial_facts
 from seamtap.recordings.columns import AnyRow, columns_of
 from seamtap.recordings.names import WIRE, is_shared
 from seamtap.recordings.reader import Call, Run, case_id
-from seamtap.recordings.records import Response
 from seamtap.recordings.replays import ReplaySource, source_of
 from seamtap.recordings.rows import RunTotals, run_columns
 from seamtap.recordings.scores import ScorePart, parts_of
@@ -126,42 +125,38 @@ def as_live(summary: Summary) -> Summary:
 def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Summary:
     """As if the run had ended."""
     calls = [call for call in run.calls if call.is_spend]
-    responses = [call.response for call in calls if call.response]
-    fetched = [call.response for call in run.calls if call.response and call.response.settles]
     # Timings are of answers only: a quick error would flatter them.
-    answers = [each for each in responses if each.outcome == "complete" and (each.status or 200) < 400]
+    answers = [each for call in calls if (each := call.response) and each.outcome == "complete"]
+    answers = [each for each in answers if (each.status or 200) < 400]
     totals = run_columns(run, run.tally)
-    signals = signals_of(run, Work(run, behaviour.steps)) if run.resolved is not None else {}
+    work = None if run.resolved is None else Work(run, behaviour.steps)
+    signals = signals_of(run, work) if work else {}
     row: RunRow = {
         **totals,
         **measured(run, behaviour),
-        **behaviour_columns(run, behaviour),
+        **behaviour_columns(run, behaviour, work),
         **violation_columns(run, behaviour.steps, totals),
         **ground_columns(run),
         **activity_columns(run, behaviour, signals),
         **replay_columns(run),
     }
     unspent = _after_stalls(calls, behaviour, is_shared(run.name) and "command" not in run.config)
-    is_summed = row["totals_from"] == "calls"
+    is_summed, activity = row["totals_from"] == "calls", activity_of(run, behaviour, totals)
     return Summary(
         row=row,
         case=case_id(run),
-        spend=_spend(run, calls, fetched) if is_summed else {run.labels.get("model", ""): _stated_spend(row)},
+        spend=_spend(activity.spending) if is_summed else {run.labels.get("model", ""): _stated_spend(row)},
         latencies_ms=[answer.latency_ms for answer in answers if answer.latency_ms is not None],
         ttfts_ms=[answer.ttft_ms for answer in answers if answer.ttft_ms is not None],
         needs=_needs(row, calls[-1] if calls and is_summed else None),
         tokens_after_stall=sum(call.charged_tokens for call in unspent) if unspent else None,
-        cache_counted_prompt=sum(
-            each.prompt_tokens or 0 for each in responses + fetched if each.cached_tokens is not None
-        )
-        if is_summed
-        else (row["prompt_tokens"] or 0) * (row["cached_tokens"] is not None),
+        cache_counted_prompt=sum(each.cache_counted for each in activity.spending),
         reviews=dict(failures.reviews_of(run)),
         seams=seam_facts(run, behaviour),
         warnings=run.warnings + _cut_since_graded(run),
         own=measure(metrics or {}, run),
         trial=trial_facts(run, behaviour),
-        activity=activity_of(run, behaviour, totals),
+        activity=activity,
         signals=signals,
         replay=source_of(run),
         scores=parts_of(run),
@@ -186,23 +181,21 @@ def _after_stalls(calls: list[Call], behaviour: Trace, is_by_thread: bool) -> li
             thread = stall.steps[0].thread * is_by_thread
             stops[thread] = min(stall.stop_at, stops.get(thread, stall.stop_at))
 
-    def stop_of(call: Call) -> float:
-        turn = behaviour.turns.get(call.number)
-        return stops.get(turn.thread.number * is_by_thread if turn else 0, math.inf)
+    if not stops:
+        return []
+    turns = behaviour.turns if is_by_thread else {}
+    threads = {number: turn.thread.number for number, turn in turns.items()}
+    return [call for call in calls if (number := call.request.call) >= stops.get(threads.get(number, 0), math.inf)]
 
-    return [call for call in calls if call.number >= stop_of(call)] if stops else []
 
-
-def _spend(run: Run, calls: list[Call], fetched: list[Response]) -> dict[str, Spend]:
+def _spend(spending: list[Spending]) -> dict[str, Spend]:
     by_model: dict[str, Spend] = {}
-    counted = [(call, call.response) for call in calls] + [(run.call(each.settles or 0), each) for each in fetched]
-    for call, response in counted:
-        spend = by_model.setdefault(call.model or "", Spend())
-        if response:
-            spend.prompt += response.prompt_tokens or 0
-            spend.completion += response.completion_tokens or 0
-            spend.cached += response.cached_tokens or 0
-            spend.written += response.cache_write_tokens or 0
+    for each in (each for each in spending if each.calls is not None):
+        spend = by_model.setdefault(each.model or "", Spend())
+        spend.prompt += each.prompt or 0
+        spend.completion += each.completion or 0
+        spend.cached += each.cached or 0
+        spend.written += each.written or 0
     return by_model
 
 

@@ -47,7 +47,7 @@ def seal(record: Record, chain: str) -> tuple[bytes, str]:
 def follow(chain: str, line: bytes) -> str | None:
     """The chain value after this line, or None if the line is not sealed with it."""
     chain = link(chain, memoryview(line)[:-SEAL_SIZE])
-    return chain if line[-SEAL_SIZE:] == SEAL % chain.encode() else None
+    return chain if line.endswith(SEAL % chain.encode()) else None
 
 
 def last_link(lines: Iterable[bytes]) -> str | None:
@@ -89,18 +89,18 @@ class ChainReader:
             if (chain := follow(at.chain, line)) is None:
                 self._keep_as_torn(line)
                 continue
-            record = self._parse(line)
+            kind = type(record := self._parse(line))
             if self.tail:
                 if record != vouch_for(bytes(self.tail)):
                     raise self._damaged("this line was not written by the recorder")
                 at.offset += len(self.tail)
                 at.line += self.tail.count(b"\n")
                 self.tail.clear()
-            elif isinstance(record, Torn):
+            elif kind is Torn:
                 raise self._damaged("the torn bytes that this line vouches for were removed")
-            if not isinstance(record, Torn):
-                if isinstance(record, Header) == at.has_header:
-                    raise self._damaged("a file has one header, before its other records")
+            elif (kind is Header) == at.has_header:
+                raise self._damaged("a file has one header, before its other records")
+            else:
                 at.has_header = True
             at.offset += len(line)
             at.line += 1

@@ -45,8 +45,6 @@ from seamtap.recordings.records import (
 )
 from seamtap.recordings.tally import Tally
 
-_OF_A_CALL = (Request, Response, Late)
-
 
 @dataclass
 class Call:
@@ -76,7 +74,8 @@ class Call:
     @property
     def is_spend(self) -> bool:
         """Whether it is a model call that a server was sent."""
-        return self.is_model_call and not self.request.replayed
+        request, response = self.request, self.response
+        return request.api != "other" and not request.replayed and (response is None or response.outcome != "refused")
 
     @property
     def model(self) -> str | None:
@@ -170,13 +169,15 @@ class Run:
 
     def upstream_of(self, call: Call) -> str | None:
         """The server that a call was sent to."""
-        if call.request.replayed:
+        request, config = call.request, self.config
+        if request.replayed:
             return None
-        if named := (call.response and call.response.upstream) or call.request.upstream:
+        if named := (call.response and call.response.upstream) or request.upstream:
             return named
-        sent, config = call.request.time, self.config
-        if sent and len(self.starts) > 1:
-            config = next((each.config for each in reversed(self.starts) if each.time <= sent), config)
+        for start in reversed(self.starts) if request.time and len(self.starts) > 1 else ():
+            if request.time and start.time <= request.time:
+                config = start.config
+                break
         return None if "upstreams" in config or call.outcome == "refused" else as_text(config.get("upstream")) or None
 
     @property
@@ -256,53 +257,61 @@ def read_on(run: Run, files: Iterable[str], opener: Callable[[Path], IO[bytes]] 
     for name in files:
         path = run.folder / name
         reader = ChainReader(str(path), run.positions.get(name))
+        at, is_wire = reader.position, name == names.WIRE
         with opener(path) as file:
-            if reader.position.offset:
-                file.seek(reader.position.offset)
+            if at.offset:
+                file.seek(at.offset)
             for record in reader.read(lines_of(file)):
-                if isinstance(record, Header):
+                if type(record) is Header:
                     run.headers[name] = record
-                elif name == names.WIRE:
+                elif type(record) is Torn:
+                    run.warnings.append(f"{path}, line {at.line - 1}: a write was interrupted here")
+                elif is_wire:
                     _add_wire_record(run, pool, record, reader)
                 else:
-                    _add_statement(run, record, name, reader.position.line)
-                if name == names.WIRE:
-                    run.wire_chains[reader.position.chain] = reader.position.line
-                if isinstance(record, Torn):
-                    run.warnings.append(f"{path}, line {reader.position.line - 1}: a write was interrupted here")
-        run.seals[name], run.positions[name] = reader.position.chain, reader.position
+                    _add_statement(run, record, name, at.line)
+                if is_wire:
+                    run.wire_chains[at.chain] = at.line
+        run.seals[name], run.positions[name] = at.chain, at
         if reader.tail:
             run.warnings.append(
-                f"{path}, line {reader.position.line + 1}: the last line is torn "
+                f"{path}, line {at.line + 1}: the last line is torn "
                 f"({len(reader.tail)} bytes of an interrupted write); the lines before it were read"
             )
     return run
 
 
 def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainReader) -> None:
-    line = reader.position.line
-    if isinstance(record, Request) and record.call == len(run.calls) + 1:
+    line, calls = reader.position.line, run.calls
+    if type(record) is Request:
+        if record.call != len(calls) + 1:
+            raise _out_of_order(record, reader)
         if record.stands_for != 1 and run.evidence == "observed":
             what = f"call {record.call} claims to stand for {record.stands_for}, but an observed call is one call"
             raise DamagedRecording(f"{reader.name}, line {line}: {what}")
         pool += record.pool
-        run.calls.append(Call(record, pool, line))
-    elif isinstance(record, Derived):
+        calls.append(Call(record, pool, line))
+    elif type(record) is Response:
+        is_due = not record.settles or record.settles in run.tally.pending.values()
+        if not (is_due and 1 <= record.call <= len(calls) and (call := calls[record.call - 1]).response is None):
+            raise _out_of_order(record, reader)
+        call.response, call.response_line = record, line
+    elif type(record) is Late:
+        if not (1 <= record.call <= len(calls) and (call := calls[record.call - 1]).response):
+            raise _out_of_order(record, reader)
+        call.late.append(record.body)
+    elif type(record) is Derived:
         run.derived = record
-    elif isinstance(record, Loss):
+    elif type(record) is Loss:
         what = "the file was deleted, replaced or cut short while it was being recorded"
         lacks = f"{record.calls:,} of its earlier calls" if record.calls else "the reply to an earlier call"
         run.warnings.append(f"{reader.name}, line {line}: it lacks {lacks}, because {what}")
-    elif isinstance(record, _OF_A_CALL):
-        call = run.calls[record.call - 1] if 1 <= record.call <= len(run.calls) else None
-        is_due = not isinstance(record, Response) or not record.settles or record.settles in run.tally.pending.values()
-        if call and is_due and isinstance(record, Response) and call.response is None:
-            call.response, call.response_line = record, line
-        elif call and isinstance(record, Late) and call.response:
-            call.late.append(record.body)
-        else:
-            raise DamagedRecording(f"{reader.name}, line {line}: this record of call {record.call} is out of order")
     run.tally.add(record)
+
+
+def _out_of_order(record: Request | Response | Late, reader: ChainReader) -> DamagedRecording:
+    where = f"{reader.name}, line {reader.position.line}"
+    return DamagedRecording(f"{where}: this record of call {record.call} is out of order")
 
 
 def _add_statement(run: Run, record: Record, file: str, line: int) -> None:

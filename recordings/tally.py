@@ -39,21 +39,32 @@ class Tally(Struct):
     replayed_tokens: tuple[int, int, int, int] = (0, 0, 0, 0)  # their prompt, completion, cached and written ones
 
     def add(self, record: Record) -> None:
-        if isinstance(record, Request) and record.lost:
+        if type(record) is Request:
+            self._add_request(record)
+        elif type(record) is Response:
+            self._add_response(record)
+        elif type(record) is Loss:
+            calls, prompt, completion = self.gone
+            self.gone = calls + record.calls, prompt + record.prompt_tokens, completion + record.completion_tokens
+
+    def _add_request(self, record: Request) -> None:
+        if record.lost:
             self.lost.update(record.lost)
-        if isinstance(record, Request) and record.replayed:
-            self.replayed.update([record.call] * (record.api != "other"))
-        elif isinstance(record, Response) and record.call in self.replayed:
+        if record.api != "other" and record.replayed:
+            self.replayed.add(record.call)
+        elif record.api != "other":
+            self.calls += record.stands_for
+            self.unmetered_calls += 1
+            self.unanswered.add(record.call)
+
+    def _add_response(self, record: Response) -> None:
+        if record.call in self.replayed:
             counts = record.prompt_tokens, record.completion_tokens, record.cached_tokens, record.cache_write_tokens
             prompt, completion, cached, written = (
                 a + (b or 0) for a, b in zip(self.replayed_tokens, counts, strict=True)
             )
             self.replayed_tokens = prompt, completion, cached, written
-        elif isinstance(record, Request) and record.api != "other":
-            self.calls += record.stands_for
-            self.unmetered_calls += 1
-            self.unanswered.add(record.call)
-        elif isinstance(record, Response) and record.call in self.unanswered:
+        elif record.call in self.unanswered:
             self.unanswered.remove(record.call)
             if record.outcome == "refused":
                 self.calls -= 1
@@ -63,13 +74,10 @@ class Tally(Struct):
             if record.pending:
                 self.pending[record.pending] = record.call
             self._count(record)
-        elif isinstance(record, Response) and record.settles and record.settles in self.pending.values():
+        elif record.settles and record.settles in self.pending.values():
             self.pending = {name: call for name, call in self.pending.items() if call != record.settles}
             self.unmetered_calls -= record.usage == "final"
             self._count(record)
-        elif isinstance(record, Loss):
-            calls, prompt, completion = self.gone
-            self.gone = calls + record.calls, prompt + record.prompt_tokens, completion + record.completion_tokens
 
     @property
     def used(self) -> tuple[int, int, int]:

@@ -87,7 +87,9 @@ def _role_of(name: str) -> str:
 def tool_action(name: str, arguments: Json) -> Action:
     role = _role_of(name)
     remarks = agents.KNOWN_REMARK_KEYS if name.lower() in agents.TOOLS else agents.REMARK_KEYS
-    kept = {key: value for key, value in arguments.items() if key not in remarks} or arguments
+    kept = arguments
+    if not remarks.isdisjoint(arguments):
+        kept = {key: value for key, value in arguments.items() if key not in remarks} or arguments
     if role in ("shell", "") and (key := _command_key(kept)):
         command = (
             "\n".join(map(as_json_text, kept[key]))

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypedDict
 from seamtap.analyze.behaviour import failures
 from seamtap.analyze.behaviour.stalls import Stall, StallKind
 from seamtap.analyze.behaviour.trace import RunEnding, Trace
+from seamtap.analyze.behaviour.work import Work
 from seamtap.recordings.columns import Basis, Column, Unit
 from seamtap.recordings.reader import Run
 from seamtap.recordings.records import Failure
@@ -76,8 +77,8 @@ def _stall_columns(stall: Stall, run: Run) -> StallColumns:
     }
 
 
-def behaviour_columns(run: Run, behaviour: Trace) -> BehaviourColumns:
-    rule = failures.by_rule(run, behaviour)
+def behaviour_columns(run: Run, behaviour: Trace, work: Work | None = None) -> BehaviourColumns:
+    rule = failures.by_rule(run, behaviour, work)
     review = None if run.resolved else failures.settled(run)
     verdict = review or rule
     main = [turn.call.response for call, turn in behaviour.turns.items() if behaviour.roles[call] == "main"]

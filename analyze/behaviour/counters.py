@@ -28,7 +28,7 @@ def _last_block(text: str) -> tuple[str, int]:
 
 
 def without_status(result: str) -> str:
-    for _ in range(_EDGE_LINES):
+    for _ in range(_EDGE_LINES) if "</" in result.rstrip()[-64:] else ():
         name, start = _last_block(result.rstrip())
         if not (name and _STATUS_NAME.search(name)):
             break

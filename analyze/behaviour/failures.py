@@ -18,7 +18,7 @@ class Verdict(NamedTuple):
     evidence: str | None
 
 
-def by_rule(run: Run, trace: Trace) -> Verdict:
+def by_rule(run: Run, trace: Trace, work: Work | None = None) -> Verdict:
     """The first that applies. An ungraded run gets one of the first two, or none."""
     if run.resolved:
         return Verdict(None, None)
@@ -36,7 +36,7 @@ def by_rule(run: Run, trace: Trace) -> Verdict:
     last = trace.steps[-1] if trace.steps and trace.ended == "stopped" else None
     if last and last.action.id and last.result is None and last.kind != "command":  # which may be a way to finish
         return Verdict("loop_or_budget", f"the harness stopped it at call {last.call}, in the middle of its work")
-    work = Work(run, trace.steps)
+    work = work or Work(run, trace.steps)
     failure, evidence = _by_its_work(work, trace.why)
     return Verdict(failure, evidence + _NO_REFERENCE * (bool(trace.steps or work.patch) and not work.reference))
 

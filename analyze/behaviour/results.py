@@ -53,11 +53,11 @@ def unwrap(result: str) -> tuple[str, int | None]:
 
 
 def _status_in(fields: Json) -> object:
-    for each in (fields, as_object(fields.get("metadata"))):
-        for key in _EXIT_KEYS:
-            if key in each:
-                return each[key]
-    return None
+    for key in _EXIT_KEYS:
+        if key in fields:
+            return fields[key]
+    nested = as_object(fields.get("metadata"))
+    return next((nested[key] for key in _EXIT_KEYS if key in nested), None)
 
 
 def _code_in(framing: re.Match[str]) -> str | None:
@@ -86,11 +86,12 @@ def ends_in_test_summary(output: str) -> bool:
 
 def complains(output: str) -> bool:
     """As a program that reads or searches does. A file that it shows may say the same, but hardly in so few lines."""
-    return output.count("\n") < 3 and bool(_COMPLAINT.search(output[:1000]))
+    return len(output.split("\n", 3)) < 4 and bool(_COMPLAINT.search(output[:1000]))
 
 
 def never_started(output: str) -> bool:
-    return bool(_NEVER_STARTED.search(output[:300]))
+    head = output[:300]
+    return ("not " in head or ": No " in head) and bool(_NEVER_STARTED.search(head))
 
 
 def found_nothing(output: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import compress, count, filterfalse
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from seamtap.analyze.behaviour import agents
@@ -12,6 +12,7 @@ from seamtap.recordings.diffs import patched_files
 Kind = Literal["read", "search", "edit", "test", "command", "finish"]
 
 _MAX_COMMAND = 200_000
+_SHORT_COMMAND = 200  # these come again and again
 _MAX_WORDS = 50
 _SUBSTITUTION = re.compile(r"\$\(([^()]+)\)")
 _PATH = re.compile(r"[\w./@~+][\w./@~+-]*")
@@ -84,14 +85,17 @@ _SEARCH = Effect("search")
 
 def effect_of(command: str) -> Effect:
     """The most consequential of the command's parts decides its kind."""
-    command = command[:_MAX_COMMAND]
+    return _remembered_effect(command) if len(command) < _SHORT_COMMAND else _effect_of(command[:_MAX_COMMAND])
+
+
+def _effect_of(command: str) -> Effect:
     first = command.partition("\n")[0].split(None, 3)
     if first and first[0] in agents.SHELL_TOOLS:  # the lines after it are its text, not commands
         return _own_tool(first)
     script = _without_heredocs(command)
     if "echo" in script and agents.FINISHING_COMMAND.search(script):
         return Effect("finish")
-    parts = list(_parts(script, command))
+    parts = _parts(script, command)
     if len(parts) == 1 and len(parts[0].files) < 2:  # as most commands are
         return parts[0]
     kinds = {part.kind for part in parts} or {"command"}
@@ -117,6 +121,9 @@ def effect_of(command: str) -> Effect:
         next((not part.runs_code for part in reversed(parts) if part.runs_code or part.kind == "edit"), False),
         next((part.stashes for part in reversed(parts) if part.stashes is not None), None),
     )
+
+
+_remembered_effect = lru_cache(maxsize=1024)(_effect_of)
 
 
 def programs_in(command: str, depth: int = 0) -> Iterator[list[str]]:
@@ -154,40 +161,34 @@ def _own_tool(words: list[str]) -> Effect:
 def _without_heredocs(command: str) -> str:
     if "\n" not in command and "#" not in command:
         return command
-    kept, end = [], None
-    for line in command.split("\n"):
-        if end is not None:
-            end = None if line.strip() == end else end
-        elif not line.lstrip().startswith("#"):
+    kept, lines = [], iter(command.split("\n"))
+    for line in lines:
+        if not line.lstrip().startswith("#"):
             kept.append(line)
-            end = found[1] if "<<" in line and (found := _HEREDOC.search(line)) else None
+            if "<<" in line and (found := _HEREDOC.search(line)):
+                next(filter(found[1].__eq__, map(str.strip, lines)), None)  # uses up the lines until its end
     return "\n".join(kept).replace("\\\n", " ")
 
 
-def _parts(script: str, whole: str) -> Iterator[Effect]:
+def _parts(script: str, whole: str) -> list[Effect]:
+    parts: list[Effect] = []
     words: list[str] = []
     written: list[Effect] = []
-    redirect, is_piped = "", False
+    redirect, is_piped, last_break = "", False, None
     tokens = _TOKEN.findall(script.rstrip("; \n"))
-    # Only the last command of a line gives it its status, unless `&&` stops it earlier.
-    breaks = list(compress(count(), map(_BREAK.fullmatch, tokens)))
     for place, token in enumerate([*tokens, ";"]):
         if token[0] not in ";&|\n()<>0123456789" and not redirect:
             words.append(token.strip("'\""))
         elif token[0] in ";&|\n()" and ">" not in token:
             effect = _program(words, whole)
-            is_output = effect is not None and effect.runs_code
-            for each in written:
-                if not is_output or CODE.search(each.files[0]):
-                    yield each
-            if effect and not (
-                is_piped and effect.kind in ("read", "search", "command") and not effect.scripts
-            ):  # a filter
-                yield (
-                    effect._replace(hides_status=True)
-                    if effect.runs_code and breaks and place <= breaks[-1]
-                    else effect
-                )
+            if effect and effect.runs_code:
+                written = [each for each in written if CODE.search(each.files[0])]  # the rest is its output
+                if place < len(tokens) and place <= (last_break := last_break or _last_break(tokens)):
+                    effect = effect._replace(hides_status=True)
+            parts += written
+            is_filter = is_piped and effect and effect.kind in ("read", "search", "command") and not effect.scripts
+            if effect and not is_filter:
+                parts.append(effect)
             words, written, redirect, is_piped = [], [], "", token == "|"
         elif token.rstrip("&").endswith((">", "<")) and token[0] in "0123456789&<>":
             redirect = token
@@ -200,24 +201,36 @@ def _parts(script: str, whole: str) -> Iterator[Effect]:
             redirect = ""
         else:
             words.append(token.strip("'\""))
+    return parts
+
+
+def _last_break(tokens: list[str]) -> int:
+    """Only the last command of a line gives it its status, unless `&&` stops it earlier."""
+    return next((place for place in reversed(range(len(tokens))) if _BREAK.fullmatch(tokens[place])), -1)
 
 
 def _paths(words: list[str]) -> tuple[str, ...]:
-    return tuple(filterfalse(str.isdecimal, filter(_PATH.fullmatch, words)))
+    return tuple([word for word in words if not word.isdecimal() and _PATH.fullmatch(word)])
+
+
+@lru_cache(maxsize=256)
+def _name_of(word: str) -> str | None:
+    """Of the program, without its folder and version. None for a word that only leads up to one."""
+    return None if word in _PREFIXES or _NOT_A_PROGRAM.match(word) else word.rpartition("/")[2].rstrip("0123456789.")
 
 
 def _program(words: list[str], whole: str) -> Effect | None:
-    start = 0
+    start, program = 0, None
     while start < len(words):
         if words[start] in _RUNNERS and words[start + 1 : start + 2] in (["run"], ["exec"]):
             start += 1
-        elif words[start] not in _PREFIXES and not _NOT_A_PROGRAM.match(words[start]):
+        elif (program := _name_of(words[start])) is not None:
             break
         start += 1
-    if start >= len(words) or words[start] in _SILENT:
+    if program is None or words[start] in _SILENT:
         return None
-    program, arguments = words[start].rpartition("/")[2].rstrip("0123456789."), words[start + 1 :]
-    if inner := _run_by(program, arguments):
+    arguments = words[start + 1 :]
+    if (program == "find" or program in _CONTAINERS) and (inner := _run_by(program, arguments)):
         effect = _program(inner, whole)
         return _SEARCH if program == "find" and not (effect and effect.kind == "edit") else effect
     if program in _SEARCHERS:
@@ -227,6 +240,9 @@ def _program(words: list[str], whole: str) -> Effect | None:
     operands = [word for word in arguments if word[:1] != "-"]
     if program in ("sed", "perl") and any(map(_IN_PLACE.match, arguments)):
         return Effect("edit", _paths([word for word in operands if word and not word.startswith("s/")][-1:]))
+    if program in _READERS:
+        files = _paths(operands[1:] if program in ("sed", "awk") else operands)
+        return Effect("read", files, False, program == "tail" and any(name.endswith((".log", ".out")) for name in files))
     if program in ("apply_patch", "applypatch", "patch") or (program == "git" and operands[:1] == ["apply"]):
         return Effect("edit", patched_files(whole))
     if program in ("tee", "touch", "mv", "cp") and not any(word.endswith(".log") for word in operands):
@@ -237,9 +253,6 @@ def _program(words: list[str], whole: str) -> Effect | None:
         return Effect(
             _GIT.get(operands[0], "command") if operands else "command", _paths([w for w in operands[1:] if "." in w])
         )
-    if program in _READERS:
-        files = _paths(operands[1:] if program in ("sed", "awk") else operands)
-        return Effect("read", files, waits=program == "tail" and any(name.endswith((".log", ".out")) for name in files))
     if program in _TESTERS or (program in _BUILDERS and any(map(_TEST_TARGET.search, operands))):
         return _tests(operands)
     if program in _INTERPRETERS or "/" in words[start]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from seamtap.analyze.behaviour.scripts import CODE
 from seamtap.analyze.behaviour.steps import Step
@@ -24,9 +24,10 @@ def same_file(one: str, other: str) -> bool:
 
 
 def is_among(path: str, others: Iterable[str]) -> bool:
-    return any(same_file(path, other) for other in others)
+    return bool(others) and any(same_file(path, other) for other in others)
 
 
+@lru_cache(maxsize=1024)
 def is_test(path: str) -> bool:
     return bool(_TEST.search(path))
 
@@ -35,6 +36,7 @@ def reference_files(run: Run) -> list[str]:
     return next((grade.reference_files for grade in reversed(run.grades) if grade.reference_files), [])
 
 
+@lru_cache(maxsize=1024)
 def _name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2]
 
@@ -43,13 +45,14 @@ class Work:
     def __init__(self, run: Run, steps: Sequence[Step]) -> None:
         self.steps, self.patch, self.reference = steps, run.patch, reference_files(run)
         self._own: dict[str, bool] = {}  # by name, whether the agent made the file and did not find it
-        self._were_run = {_name(path) for step in steps for path in step.action.effect.scripts}
-        self._editors = {
-            _name(path) for step in steps if step.action.effect.rewrites for path in step.action.effect.created
-        }
-        for step in (step for step in steps if not step.rejected and step.kind in ("read", "edit")):
-            for path in step.files:
-                self._own.setdefault(_name(path), path in step.action.effect.created)
+        self._edits = [step for step in steps if step.kind == "edit" and not step.rejected]
+        self._edited = dict.fromkeys(path for step in self._edits for path in step.files)
+        effects = [step.action.effect for step in steps]
+        self._were_run = {_name(path) for effect in effects if effect.scripts for path in effect.scripts}
+        self._editors = {_name(path) for effect in effects if effect.rewrites for path in effect.created}
+        for effect in [step.action.effect for step in steps if not step.rejected and step.kind in ("read", "edit")]:
+            for path in effect.files:
+                self._own.setdefault(_name(path), path in effect.created)
 
     def is_own(self, path: str) -> bool:
         return self._own.get(_name(path), False) and not is_among(path, self.reference)
@@ -71,12 +74,11 @@ class Work:
     @cached_property
     def fixes(self) -> list[Step]:
         """The edits that needed a check: those of the weightiest kind that it made."""
+        of_files = {path: 0 if self._is_scratch(path) else self._weight(path) for path in self._edited}
         weights = {
-            step: max((self._weight(path) for path in step.files if not self._is_scratch(path)), default=0)
-            if step.files
-            else 3
-            for step in self.steps
-            if step.is_edit and (step.files or not _MOVES_WORK.search(step.action.text))
+            step: max(map(of_files.__getitem__, step.files), default=3)
+            for step in self._edits
+            if step.files or not _MOVES_WORK.search(step.action.text)
         }
         most = max(weights.values(), default=0)
         return [step for step, weight in weights.items() if weight == most > 0]
@@ -86,12 +88,9 @@ class Work:
         """From the patch, or else from the steps. None if an edit names no file."""
         if self.patch:
             return list(patched_files(self.patch))
-        edits = [step for step in self.steps if step.is_edit]
-        files = dict.fromkeys(
-            path for step in edits for path in step.files if is_test(path) or not self._is_scratch(path)
-        )
+        files = [path for path in self._edited if is_test(path) or not self._is_scratch(path)]
         is_named = all(step.files for step in self.fixes) and not any("*" in path for path in files)
-        return list(files) if is_named else None
+        return files if is_named else None
 
     @cached_property
     def checks(self) -> list[Step]:
@@ -127,5 +126,5 @@ class Work:
             if "\n--- /dev/null" not in each and "\nnew file mode" not in each
         ]
         in_patch = [path for section in found for path in patched_files(section)]
-        edited = [path for step in self.steps if step.is_edit for path in step.files if not self.is_own(path)]
+        edited = [path for path in self._edited if not self.is_own(path)]
         return [path for path in dict.fromkeys([*in_patch, *edited]) if is_test(path)]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from datetime import datetime
+from operator import attrgetter
 from typing import Annotated, Literal, TypedDict
 
 from msgspec import Struct
@@ -11,12 +12,14 @@ from seamtap.analyze.behaviour.signals import Signal
 from seamtap.analyze.behaviour.trace import Trace
 from seamtap.recordings.columns import Basis, Column, Unit
 from seamtap.recordings.days import quarter_of
-from seamtap.recordings.reader import Run
+from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import Derivation, Response
 from seamtap.recordings.rows import RunTotals
 from seamtap.recordings.tally import add_known
 
 State = Literal["running", "idle", "ended"]
+_Group = tuple[int | None, str | None, str | None, str | None]  # the first fields of a `Spending`
+_COUNTS = [attrgetter(f"{kind}_tokens") for kind in ("prompt", "completion", "cached", "cache_write")]
 
 
 class Signals(TypedDict):
@@ -65,14 +68,6 @@ class Spending(Struct, array_like=True, gc=False):
     @property
     def tokens(self) -> int | None:
         return add_known(self.prompt, self.completion) if self.stated_tokens is None else self.stated_tokens
-
-    def count(self, response: Response) -> None:
-        self.prompt = add_known(self.prompt, response.prompt_tokens)
-        self.completion = add_known(self.completion, response.completion_tokens)
-        self.cached = add_known(self.cached, response.cached_tokens)
-        self.written = add_known(self.written, response.cache_write_tokens)
-        self.unmetered -= response.usage == "final"
-        self.cache_counted += 0 if response.cached_tokens is None else response.prompt_tokens or 0
 
 
 class Activity(Struct):
@@ -144,23 +139,30 @@ def _spending(run: Run, behaviour: Trace, totals: RunTotals) -> list[Spending]:
                 totals["tokens"],
             )
         ]
-    fetched = defaultdict(list)
-    for call in run.calls if any(call.response and call.response.settles for call in run.calls) else ():
+    groups: dict[_Group, list[Call]] = defaultdict(list)
+    fetched: dict[int, list[Response]] = defaultdict(list)
+    for call in run.calls:
+        request = call.request
+        if call.is_spend:
+            quarter = quarter_of(request.time) if request.time else None
+            groups[quarter, call.model, behaviour.roles.get(request.call), run.upstream_of(call)].append(call)
         if call.response and call.response.settles:
             fetched[call.response.settles].append(call.response)
-    found: dict[tuple[int | None, str | None, str | None, str | None], Spending] = {}
-    for call in run.calls:
-        if call.is_spend:
-            request = call.request
-            key = (
-                quarter_of(request.time) if request.time else None,
-                call.model,
-                behaviour.role_of(request.call),
-                run.upstream_of(call),
-            )
-            spending = found.get(key) or found.setdefault(key, Spending(*key))
-            spending.calls = (spending.calls or 0) + request.stands_for
-            spending.unmetered += 1
-            for response in filter(None, (call.response, *fetched.get(request.call, ()))):
-                spending.count(response)
-    return list(found.values())
+    return [_summed(group, calls, fetched) for group, calls in groups.items()]
+
+
+def _summed(group: _Group, calls: list[Call], fetched: dict[int, list[Response]]) -> Spending:
+    responses = [call.response for call in calls if call.response]
+    responses += [each for call in calls for each in fetched.get(call.number, ())] if fetched else []
+    known = ([count for count in map(counted, responses) if count is not None] for counted in _COUNTS)
+    prompt, completion, cached, written = (sum(counts) if counts else None for counts in known)
+    return Spending(
+        *group,
+        calls=sum([call.request.stands_for for call in calls]),
+        prompt=prompt,
+        completion=completion,
+        cached=cached,
+        written=written,
+        unmetered=len(calls) - [each.usage for each in responses].count("final"),
+        cache_counted=sum([each.prompt_tokens or 0 for each in responses if each.cached_tokens is not None]),
+    )

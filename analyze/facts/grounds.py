@@ -29,8 +29,11 @@ class GroundColumns(TypedDict):
 
 
 def ground_columns(run: Run) -> GroundColumns:
-    answered = [(call, call.response) for call in run.calls if call.is_spend and call.response]
-    models = {response.model or call.model for call, response in answered if (response.status or 200) < 400}
+    models = {
+        response.model or call.model
+        for call in run.calls
+        if (response := call.response) and (response.status or 200) < 400 and call.is_spend
+    }
     left_out = run.work.left_out if run.work and run.work.files is not None else None
     return {
         "verdict_rests_on": _ground(run),

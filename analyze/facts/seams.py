@@ -47,17 +47,16 @@ def seams_acting(call: Call) -> list[str]:
 
 
 def seam_facts(run: Run, trace: Trace) -> SeamFacts:
-    acted = Counter(name for call in run.calls for name in seams_acting(call))
+    switched_on = as_object(run.config.get("seams"))
+    acted = Counter(name for call in (run.calls if switched_on else ()) for name in seams_acting(call))
     stops = min(acted["stall_stop"], 1)  # however often the agent tried again
     claimed = dict.fromkeys(as_object(run.config.get("harness_seams")), 0)
     for name in (as_text(event.data.get("seam")) for event in run.events if event.name == "seam"):
         claimed[name] = claimed.get(name, 0) + 1
     errors = sum(event.name == "tool_error" for event in run.events)
     facts = SeamFacts(
-        observed_triggers={
-            name: stops if name.startswith("stall_stop") else acted[name] for name in as_object(run.config.get("seams"))
-        },
-        failed_calls=sum(bool(call.request.failed_seam) for call in run.calls),
+        observed_triggers={name: stops if name.startswith("stall_stop") else acted[name] for name in switched_on},
+        failed_calls=len([call for call in run.calls if call.request.failed_seam]),
         definitions=definitions(run),
         meanings=seam_meanings(run),
         claimed_triggers=claimed,
