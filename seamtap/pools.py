@@ -83,6 +83,13 @@ def _start_worker() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
+def _tidily(function: Callable[[Any], Any], item: Any) -> Any:
+    """The next run then gets this one's memory, which the processor still has at hand."""
+    result = function(item)
+    gc.collect(0)
+    return result
+
+
 def _end_with_parent() -> None:
     parent = os.getppid()
     while os.getppid() == parent:
@@ -103,7 +110,8 @@ def _on_all_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> Itera
             _start_worker,
         )
         try:
-            yield from executor.map(function, rest, chunksize=max(1, min(8, len(rest) // cores // 16)))
+            each_time = max(1, min(8, len(rest) // cores // 16))
+            yield from executor.map(partial(_tidily, function), rest, chunksize=each_time)
         except BrokenExecutor:
             raise SeamtapError("a worker process was killed, perhaps for lack of memory") from None
         finally:

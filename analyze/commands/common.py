@@ -56,7 +56,7 @@ def _mend_index(folder: Path) -> None:
 
     if not RecordingSet(folder).is_one_run and os.access(folder, os.W_OK):
         with contextlib.suppress(SeamtapError):  # no row is computed from the index
-            index.refresh(folder)
+            index.refresh(folder, as_reader=True)
 
 
 def damaged_runs() -> list[str]:

@@ -13,10 +13,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from xxhash import xxh3_128
 
 from seamtap.analyze.behaviour.letting_go import GONE, TextIsGone
 from seamtap.analyze.behaviour.stalls import Thresholds
@@ -103,20 +104,20 @@ def drop_stale() -> None:
 
 
 def _digest(wire: Path, size: int) -> str:
-    digest = hashlib.sha256()
+    digest = xxh3_128()
     with wire.open("rb", buffering=0) as file:
-        while size and (block := file.read(min(size, 16 << 20))):
+        while size and (block := file.read(min(size, 1 << 20))):
             digest.update(block)
             size -= len(block)
     return digest.hexdigest()
 
 
 def _load(folder: Path, version: str) -> _Reading | None:
-    with contextlib.suppress(Exception), _place(folder).open("rb") as file, ThreadPoolExecutor(1) as thread:
-        if (head := _Head(*pickle.load(file))).version == version:
-            digest = thread.submit(_digest, folder / names.WIRE, head.size)
+    with contextlib.suppress(Exception), _place(folder).open("rb") as file:
+        head = _Head(*pickle.load(file))
+        if head.version == version and _digest(folder / names.WIRE, head.size) == head.digest:
             reading: _Reading = pickle.load(file)
-            return reading if digest.result() == head.digest else None
+            return reading
     return None
 
 
