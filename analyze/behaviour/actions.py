@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -13,11 +14,12 @@ from seamtap.analyze.behaviour.scripts import rewritten_files
 from seamtap.analyze.behaviour.shell import Effect, Kind, effect_of
 from seamtap.recordings.diffs import patched_files
 from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse
-from seamtap.recordings.records import Choice
+from seamtap.recordings.records import Choice, ToolCall
 
 MESSAGE = "message"  # the tool of a reply that asks for nothing
 
 _encode_sorted = json.JSONEncoder(sort_keys=True, ensure_ascii=False).encode
+_is_by_server = attrgetter("by_server")
 _MAX_TEXT = 500_000
 _CALL_MARKUP = re.compile(
     r"<tool_call>|<function[= _]|\[TOOL_CALLS\]|<\|tool_call|<\|python_tag\|>|<invoke name=|tool.call.begin"
@@ -44,8 +46,8 @@ class Action(Struct, gc=False):
 def actions_in(choice: Choice, has_tools: bool) -> list[Action]:
     """Always at least one. With `has_tools`, text is only ever a message, or a call that nothing parsed."""
     if choice.tool_calls:
-        calls = [_native(call.id, call.name, call.arguments) for call in choice.tool_calls]
-        is_answer = choice.text and choice.finish_reason != "pause_turn" and all(c.by_server for c in choice.tool_calls)
+        calls = list(map(_native, choice.tool_calls))
+        is_answer = choice.text and choice.finish_reason != "pause_turn" and all(map(_is_by_server, choice.tool_calls))
         return [*calls, Action(MESSAGE, choice.text[:_MAX_TEXT].strip(), Effect("command"))] if is_answer else calls
     text = choice.text[:_MAX_TEXT].rpartition("</think>")[2].strip()
     if has_tools:
@@ -60,7 +62,8 @@ def actions_in(choice: Choice, has_tools: bool) -> list[Action]:
     return [Action(MESSAGE, text, Effect("command"), is_malformed=not text)]
 
 
-def _native(identifier: str, name: str, arguments: str) -> Action:
+def _native(call: ToolCall) -> Action:
+    name, arguments = call.name, call.arguments
     value = parse(arguments) if arguments.strip() else {}
     if isinstance(value, dict):
         action = tool_action(name, value)
@@ -68,7 +71,7 @@ def _native(identifier: str, name: str, arguments: str) -> Action:
         action = tool_action(name, {"input": arguments})  # a free-form tool
     else:
         action = Action(name, arguments, Effect("command"), is_malformed=arguments.lstrip().startswith(("{", "[")))
-    action.id = identifier
+    action.id = call.id
     return action
 
 
@@ -97,9 +100,9 @@ def tool_action(name: str, arguments: Json) -> Action:
             else _command(kept[key])
         )
         place = as_text(kept.get("workdir") or kept.get("cwd") or kept.get("directory"))
-        effect = (
-            effect_of(command)._replace(waits=True) if kept.get("is_input") in (True, "true") else effect_of(command)
-        )
+        effect = effect_of(command)
+        if kept.get("is_input") in (True, "true"):
+            effect = effect._replace(waits=True)
         return Action(name, f"cd {place} && {command}" if place else command, effect, "shell")
     files = tuple(kept[key] for key in agents.PATH_KEYS if as_text(kept.get(key)))[:1]
     if role == "editor":

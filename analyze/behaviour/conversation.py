@@ -120,7 +120,7 @@ class History:
     def prompt(self, call: Call) -> Prompt:
         self._pool = call.pool
         parts = call.request.body.parts if call.request.body else []
-        if len(parts) == 1 and isinstance(parts[0], Slices):  # stored whole
+        if len(parts) == 1 and type(parts[0]) is Slices:  # stored whole
             return self.prompt_of(call.request_json())
         if grown := self._grown(parts):
             return grown
@@ -146,10 +146,11 @@ class History:
         if self._latest is None:
             return None
         before, place, prompt = self._latest
-        if len(parts) != len(before) or parts[:place] != before[:place] or parts[place + 1 :] != before[place + 1 :]:
+        if len(parts) != len(before):
             return None
-        old, new = before[place], parts[place]
-        if not (isinstance(old, Slices) and isinstance(new, Slices) and old.slices and new.slices):
+        old, new, rest = before[place], parts[place], parts.copy()
+        rest[place] = old
+        if not (rest == before and type(old) is Slices and type(new) is Slices and old.slices and new.slices):
             return None
         (start, was), (first, last) = old.slices[-1], new.slices[-1]
         if old.slices[:-1] != new.slices[:-1] or not start == first <= was <= last < len(self._pool):
@@ -197,22 +198,21 @@ class History:
             self._tools = tools, [self.read_tool(tool) for tool in as_objects(whole("tools"))]
         return Prompt(messages, self._tools[1], settings, (apart if system else "", name))
 
-    def _parse(self, number: int) -> Any:
-        blob = self._pool[number]
-        return parse(blob if isinstance(blob, str) else unpack(blob))
-
     def _value(self, number: int) -> Any:
         if number not in self._values:
-            self._values[number] = self._parse(number)
+            self._values[number] = parse(unpack(self._pool[number]))
         return self._values[number]
 
     def _range(self, first: int, end: int) -> list[Message]:
         messages = self._messages
-        messages += [None] * (end - len(messages))
+        if end > len(messages):
+            messages += [None] * (len(self._pool) - len(messages))
         start = self._read_up_to.get(first, first)
         for number in range(start, end):
             if messages[number] is None:
-                messages[number] = self._once(self.read_message(as_object(self._parse(number))))
+                blob = self._pool[number]
+                item = parse(blob if type(blob) is str else unpack(blob))
+                messages[number] = self._once(self.read_message(item if type(item) is dict else {}))
         if end > start:
             self._read_up_to[first] = end
         return messages[first:end]

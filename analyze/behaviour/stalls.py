@@ -1,7 +1,6 @@
 """The stall rules. docs/metrics.md states each, with its measured precision and recall."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Literal, Self
 
@@ -19,6 +18,7 @@ from seamtap.recordings.errors import WrongUsage
 
 StallKind = Literal["repeat", "cycle", "error_streak", "no_progress", "thrashing", "endless_wait"]
 NUDGE = "You are repeating yourself without making progress. Do something different, or give your final answer now."
+_LOOKS = ("read", "search")
 _SHORT_ANSWER = 30  # a harness that turns a reply down says more
 
 
@@ -141,21 +141,22 @@ class StallDetector:
         if (is_new_action and step.is_edit) or (is_command and (is_new_action or is_progress)):
             self._unchanged.clear()
         elif step.is_edit:  # an old edit made again changes what reads and tests give, but is itself a repeat
-            self._keep(lambda earlier: earlier.kind == "edit")
+            self._keep([each for each in self._unchanged if each.step.kind == "edit"])
         elif is_progress:  # going back to a file between new ones is how code is read
-            self._keep(lambda earlier: earlier.kind not in ("read", "search") or bool(earlier.failed))
+            self._keep([each for each in self._unchanged if each.step.kind not in _LOOKS or each.step.failed])
         self._unchanged.append(seen)
         if step.rejected:
             self._rejected.append(step)
         elif step.result is not None:
             self._rejected = []
 
-    def _keep(self, is_kept: Callable[[Step], bool]) -> None:
-        self._unchanged = deque([each for each in self._unchanged if is_kept(each.step)], self._unchanged.maxlen)
+    def _keep(self, kept: list[_Seen]) -> None:
+        self._unchanged.clear()
+        self._unchanged += kept
 
     def _progress(self, step: Step) -> None:
         self._idle, self.ongoing = [], self._thrash
-        if step.kind != "finish" and step.result is not None:
+        if (self._unrecovered or self._thrash) and step.kind != "finish" and step.result is not None:
             for stall in self._unrecovered:
                 stall.recovered = stall is not self._thrash
             self._unrecovered = [self._thrash] if self._thrash else []

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 
 from seamtap.analyze.behaviour.distinct_results import fingerprint_of
@@ -19,6 +20,7 @@ _COUNT_OF_TESTS = re.compile(
 _LOOSE_NUMBER = re.compile(r"(?<![\w.\[])\d[\d.]*+")
 _FAILURES = 3  # an agent may swing between this many; one more is progress
 _MOST_UNREAD = 200
+_SHORT_LINE = 200  # these come again and again
 _WORD = re.compile(r"[^\W\d_]")
 
 
@@ -40,8 +42,15 @@ def _named_in(said: str) -> str:
 
 def _last_words(step: Step) -> int:
     """Of the last two lines that name a failure. They tell most failures apart, in a tenth of the time."""
-    lines = filter(_NAMES_A_FAILURE.search, reversed((step.result or "").lower().split("\n")))
-    return fingerprint_of(_named_in(without_volatile("\n".join(map(str.strip, islice(lines, 2))))))
+    lines = filter(_NAMES_A_FAILURE.search, map(str.lower, reversed((step.result or "").split("\n"))))
+    return hash(tuple([_words_in(line) if len(line) > _SHORT_LINE else _known_words(line) for line in islice(lines, 2)]))
+
+
+def _words_in(line: str) -> int:
+    return fingerprint_of(_named_in(without_volatile(line.strip())))
+
+
+_known_words = lru_cache(maxsize=1024)(_words_in)
 
 
 def failure_in(step: Step) -> tuple[int, bool]:
