@@ -5,6 +5,8 @@ import io
 import zlib
 from collections.abc import Iterator
 
+from isal import isal_zlib
+
 from seamtap.recordings.errors import DamagedRecording
 from seamtap.recordings.records import MAX_BODY_BYTES, Blob, Packed
 
@@ -12,7 +14,7 @@ _BLOCK = 1 << 18
 
 
 def _gzip(data: bytes | bytearray | memoryview) -> bytes:
-    return zlib.compress(data, level=1, wbits=31)
+    return isal_zlib.compress(data, 1, 31)
 
 
 def pack(data: bytes | memoryview, text_up_to: int) -> Blob:
@@ -35,7 +37,7 @@ def blocks_of(blob: Blob) -> Iterator[bytes]:
         return
     size = 0
     try:
-        first = zlib.decompressobj(wbits=31)
+        first = isal_zlib.decompressobj(31)
         block = first.decompress(blob.gzip, _BLOCK)
         if first.eof and not first.unused_data:  # as nearly every blob is: one block
             yield block
@@ -45,7 +47,7 @@ def blocks_of(blob: Blob) -> Iterator[bytes]:
                 if (size := size + len(block)) > MAX_BODY_BYTES:
                     raise DamagedRecording(f"a stored body unpacks to over {MAX_BODY_BYTES >> 20} MB")
                 yield block
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, isal_zlib.error) as error:
         raise DamagedRecording(f"a stored body is not valid gzip: {error}") from None
 
 
