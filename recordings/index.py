@@ -58,7 +58,9 @@ def load_sqlite_utils() -> Any:
     return sqlite_utils
 
 
-def refresh(root: Path, runs: Iterable[str] | None = None, *, rebuild: bool = False, as_reader: bool = False) -> list[str]:
+def refresh(
+    root: Path, runs: Iterable[str] | None = None, *, rebuild: bool = False, as_reader: bool = False
+) -> list[str]:
     """Bring the index up to date, for all runs or only the named ones. Returns why any run was left out.
 
     A reader leaves the latest calls of a live run to the proxy that is recording them.
@@ -167,7 +169,12 @@ class _Index:
         if not _only_grew(wire, progress, files):
             self.forget(name)
             progress = _Progress()
-        if as_reader and is_live and progress.files and progress.files | {names.WIRE: None} == files | {names.WIRE: None}:
+        if (
+            as_reader
+            and is_live
+            and progress.files
+            and progress.files | {names.WIRE: None} == files | {names.WIRE: None}
+        ):
             return
         rows: dict[int, Row] = {}
         for record in read_records(wire, ChainReader(str(wire), progress.position)):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+import msgspec
+
 from seamtap.analyze.audit import secrets
 from seamtap.analyze.audit.consistency import inconsistencies
 from seamtap.analyze.audit.files import SetFiles
@@ -110,7 +112,7 @@ def _describe(result: Examined, run: Run, request: RunToExamine) -> None:
     result.summary = summarize(run, request.thresholds, request.metrics)
     if run.calls and run.evidence == "observed":
         marks = [(call.request.time, call.request.body and call.request.body.sha256) for call in run.calls]
-        result.fingerprint = hashlib.sha256(repr(marks).encode()).hexdigest()
+        result.fingerprint = hashlib.sha256(msgspec.json.encode(marks)).hexdigest()
     grade, grading = study_grade(run), grading_of(run)
     result.terms, result.is_graded = terms_of(run), grade is not None
     result.checks = [check.command for check in grading.checks] if grading and grading.checks else None

@@ -81,9 +81,7 @@ class SetFiles:
         ]
 
     def server_logs(self) -> list[str]:
-        return sorted(
-            name for name in self.sizes if Path(name).match("*.jsonl") and os.path.dirname(name) == names.SERVERS
-        )
+        return sorted(name for name in self.sizes if os.path.dirname(name) == names.SERVERS and name.endswith(".jsonl"))
 
     def opener(self, path: Path) -> IO[bytes]:
         stored = self._open_member if self.archive else open_stored

@@ -54,8 +54,10 @@ class Reading(NamedTuple):
 
 def traffic_of(run: Run) -> Traffic | None:
     upstreams = {as_text(start.config.get("upstream")) for start in run.starts} - {""}
+    if not upstreams or run.evidence != "observed":
+        return None
     spans = [span._replace(upstream=run.upstream_of(call)) for call in run.calls if (span := _span(call))]
-    return Traffic(upstreams, spans, run.snapshots) if upstreams and run.evidence == "observed" else None
+    return Traffic(upstreams, spans, run.snapshots)
 
 
 def _span(call: Call) -> TimedCall | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -17,7 +17,7 @@ from seamtap.recordings.dialects.condensing import SHORTCUTS
 from seamtap.recordings.errors import DamagedRecording, SeamtapError, TooLarge
 from seamtap.recordings.meter import Meter, background_counts, request_fields, settled_by
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import MAX_BODY_BYTES, Api, Blob, Body, Response, Slices
+from seamtap.recordings.records import MAX_BODY_BYTES, Api, Blob, Body, Request, Response
 
 # A few kilobytes can describe gigabytes. A run may unpack to, and have hashed, this many times its files' size.
 MAX_UNPACKING = 200
@@ -101,12 +101,9 @@ class _Bodies:
             start, digest, size = reached[0] + 1, reached[1].copy(), reached[2]
         before = size
         for number in range(start, last + 1):
-            if number > first:
-                digest.update(join)
-                size += len(join)
-            digest.update(self._pool[number])
-            size += len(self._pool[number])
-            if size > limit:
+            piece = join + self._pool[number] if number > first else self._pool[number]
+            digest.update(piece)
+            if (size := size + len(piece)) > limit:
                 raise DamagedRecording("a request body does not match its digest")
         self._allowance.spend(hashed=size - before + 500 * (last + 1 - start) + 50 * (last - first))
         if len(self._reached) >= _MAX_CHECKPOINTS:
@@ -137,11 +134,9 @@ def discrepancies(run: Run, stored_bytes: int | None = None) -> Iterator[Discrep
         request, answer_line = call.request, call.response_line or call.line
         if call.response and call.response.pending:
             pending[call.response.pending] = call.number
-        if call.response and call.response.settles not in (None, settled_by(request, pending)):
+        if call.response and (settles := call.response.settles) is not None and settles != settled_by(request, pending):
             yield Discrepancy("contradiction", answer_line, f"call {call.number} settles a call that it does not fetch")
-        # A lost call states no version, so it may have been any.
-        knowing = [each for each in METERS if api_of(request.method, request.path, each) == request.api]
-        version = call.response.meter if call.response else max(knowing, default=METER_VERSION)
+        version = call.response.meter if call.response else _latest_meter_for(request)
         if version not in METERS:
             yield Discrepancy("unknown_meter", answer_line, f"call {call.number} states version {version} of the meter")
             continue
@@ -149,13 +144,20 @@ def discrepancies(run: Run, stored_bytes: int | None = None) -> Iterator[Discrep
             (call.line, _request(call, bodies, allowance, version)),
             (answer_line, _response(call, request.api, allowance, version)),
         ):
-            yield from (Discrepancy("contradiction", line, what) for what in _differing(call, fields, "its body gives"))
+            for what in _differing(call, fields, "its body gives"):
+                yield Discrepancy("contradiction", line, what)
         if version != METER_VERSION:
             api = api_of(request.method, request.path)
             today = chain([("api", request.api, api)], _response(call, api, rereading, METER_VERSION))
             yield from (
                 Discrepancy("reread", answer_line, what) for what in _differing(call, today, "today's meter reads")
             )
+
+
+def _latest_meter_for(request: Request) -> int:
+    """A lost call states no version, so it may have been any."""
+    knowing = [each for each in METERS if api_of(request.method, request.path, each) == request.api]
+    return max(knowing, default=METER_VERSION)
 
 
 def contradictions(run: Run, stored_bytes: int | None = None) -> Iterator[tuple[int, str]]:
@@ -176,7 +178,7 @@ def _differing(call: Call, fields: Iterator[_Field], source: str) -> Iterator[st
 
 def skeleton_of(body: Body | None) -> bytes:
     """The body with a zero for each run of slices, which leaves its short top-level values as they are."""
-    return "".join("0" if isinstance(part, Slices) else part for part in (body.parts if body else ())).encode()
+    return "".join([part if isinstance(part, str) else "0" for part in (body.parts if body else ())]).encode()
 
 
 @lru_cache(maxsize=4)  # a conversation's calls have the same skeleton
@@ -210,13 +212,18 @@ def _request(call: Call, bodies: _Bodies, allowance: Allowance, version: int) ->
 def _response(call: Call, api: Api, allowance: Allowance, version: int) -> Iterator[_Field]:
     if (response := call.response) is None:
         return
-    meter, body = Meter(api, response.status, response.headers, version=version), b""
+    new_meter = partial(Meter, api, response.status, response.headers, version=version)
+    meter, body = new_meter(), b""
     try:
         body = allowance.unpack(response.body)
         if not is_identity(coding := response.headers.get("content-encoding", "")):
             allowance.decode(body, coding)
-        elif meter.is_stream and api in SHORTCUTS and _confirms(api, body, response, version):
-            return
+        elif meter.is_stream and api in SHORTCUTS and (events := SHORTCUTS[api](body)):
+            for event in events:
+                meter.dialect.read_event(event)
+            if not _fields(meter, response):
+                return
+            meter = new_meter()
         meter.feed(body)
     except SeamtapError as error:
         if response.end != "too_large" or isinstance(error, Bomb):
@@ -231,17 +238,10 @@ def _response(call: Call, api: Api, allowance: Allowance, version: int) -> Itera
 
 
 def _fields(meter: Meter, response: Response) -> list[_Field]:
-    return [
-        (name, getattr(response, name), value) for name, value in meter.fields(response.end).items() if name != "meter"
-    ]
-
-
-def _confirms(api: Api, body: bytes, response: Response, version: int) -> bool:
-    meter = Meter(api, response.status, response.headers, version=version)
-    events = SHORTCUTS[api](body)
-    for event in events or ():
-        meter.dialect.read_event(event)
-    return bool(events) and all(stored == derived for _, stored, derived in _fields(meter, response))
+    """Those that differ."""
+    derived = meter.fields(response.end)
+    del derived["meter"]
+    return [(name, stored, value) for name, value in derived.items() if (stored := getattr(response, name)) != value]
 
 
 def _brief(value: object) -> str:

@@ -124,7 +124,15 @@ STILL_RUNNING = re.compile(
 )
 # Each match of STILL_RUNNING, in lower case, has one of these. Each starts with plain letters, and so is quick to find.
 STILL_RUNNING_HINTS = tuple(
-    map(re.compile, (r"ing(?<=running|waiting|pending|reating|alizing|inating|uilding)", r"no(?: new|t (?:yet|rea|fin|don))", "queued", "progress"))
+    map(
+        re.compile,
+        (
+            r"ing(?<=running|waiting|pending|reating|alizing|inating|uilding)",
+            r"no(?: new|t (?:yet|rea|fin|don))",
+            "queued",
+            "progress",
+        ),
+    )
 )
 CONTEXT_OVERFLOW = re.compile(
     r"context.{0,20}(length|size|window)|prompt is too long|max_model_len|too many tokens|`max_new_tokens` must be <=",

@@ -21,7 +21,9 @@ _Key = tuple[int, int]
 
 def _of_message(message: Message) -> int:
     if message.fingerprint is None:
-        message.fingerprint = fingerprint_of("".join([message.text, *(each.call_id + each.text for each in message.results)]))
+        message.fingerprint = fingerprint_of(
+            "".join([message.text, *(each.call_id + each.text for each in message.results)])
+        )
     return message.fingerprint
 
 

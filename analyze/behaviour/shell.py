@@ -242,7 +242,9 @@ def _program(words: list[str], whole: str) -> Effect | None:
         return Effect("edit", _paths([word for word in operands if word and not word.startswith("s/")][-1:]))
     if program in _READERS:
         files = _paths(operands[1:] if program in ("sed", "awk") else operands)
-        return Effect("read", files, False, program == "tail" and any(name.endswith((".log", ".out")) for name in files))
+        return Effect(
+            "read", files, False, program == "tail" and any(name.endswith((".log", ".out")) for name in files)
+        )
     if program in ("apply_patch", "applypatch", "patch") or (program == "git" and operands[:1] == ["apply"]):
         return Effect("edit", patched_files(whole))
     if program in ("tee", "touch", "mv", "cp") and not any(word.endswith(".log") for word in operands):

@@ -43,7 +43,9 @@ def _named_in(said: str) -> str:
 def _last_words(step: Step) -> int:
     """Of the last two lines that name a failure. They tell most failures apart, in a tenth of the time."""
     lines = filter(_NAMES_A_FAILURE.search, map(str.lower, reversed((step.result or "").split("\n"))))
-    return hash(tuple([_words_in(line) if len(line) > _SHORT_LINE else _known_words(line) for line in islice(lines, 2)]))
+    return hash(
+        tuple([_words_in(line) if len(line) > _SHORT_LINE else _known_words(line) for line in islice(lines, 2)])
+    )
 
 
 def _words_in(line: str) -> int:

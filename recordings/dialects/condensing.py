@@ -5,17 +5,21 @@ gives anything but the recorded fields. The proxy uses it for the middle of a ch
 read in a chunk, other than its text, must keep that chunk from being merged.
 """
 
-from itertools import groupby
-from operator import attrgetter
+import contextlib
+from io import BytesIO
+from itertools import groupby, repeat
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from seamtap.recordings.jsonvalues import parse
 from seamtap.recordings.sse import ServerEvent, read_event
 
 _END = b"\n\ndata: [DONE]\n\n"
 _MAX_BYTES = 32 << 20
+_AFTER_LABEL = itemgetter(slice(len("data: "), None))
 
 
 class _Function(Struct, gc=False):
@@ -63,22 +67,19 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 def condensed(body: bytes) -> list[ServerEvent] | None:
     """Each stretch of chunks that only add to one text becomes its last chunk, with all of that text."""
-    end_of_body = _END if body.endswith(_END) else b"\n\n"
-    if not (body.startswith(b"data: {") and body.endswith(end_of_body)) or len(body) > _MAX_BYTES or b"\r" in body:
+    lines = _lines_of(body)
+    data, is_done = lines[0 : -2 if body.endswith(_END) else None : 2], body.endswith(_END)
+    if not data or len(data) + is_done != lines[1::2].count(b"\n") or len(lines) % 2:
         return None
-    lines = body[6 : -len(end_of_body)].split(b"\n\ndata: ")
     try:
-        chunks = list(map(_decode, lines))
+        chunks = list(map(_decode, _objects_in(data)))
     except (ValueError, RecursionError):
-        return None
-    if body.count(b"\n") != 2 * len(lines) + 2 * (end_of_body is _END):
         return None
     kinds, texts = _additions(chunks)
     events, start = [], 0
     for kind, members in groupby(kinds):
         end = start + len(list(members))
-        for line in lines[start:end] if kind is None else lines[end - 1 : end]:
-            events.append(read_event(b"data: %b\n\n" % line))
+        events += map(_event_of, data[start if kind is None else end - 1 : end])
         if kind is not None:
             delta, text = events[-1].payload["choices"][0]["delta"], "".join(texts[start:end])
             if isinstance(kind[0], str):
@@ -86,7 +87,23 @@ def condensed(body: bytes) -> list[ServerEvent] | None:
             else:
                 delta["tool_calls"][0]["function"]["arguments"] = text
         start = end
-    return [*events, read_event(_END[2:])] if end_of_body is _END else events
+    return [*events, read_event(_END[2:])] if is_done else events
+
+
+def _lines_of(body: bytes) -> list[bytes]:
+    return BytesIO(body).readlines() if len(body) <= _MAX_BYTES and b"\r" not in body else []
+
+
+def _event_of(data: bytes, name: bytes = b"") -> ServerEvent:
+    """From lines whose data is known to be a JSON object."""
+    text = data[5:].strip()
+    return ServerEvent(b"%b%b\n" % (name, data), name[6:].strip(), text, parse(text) or {})
+
+
+def _objects_in(data: list[bytes]) -> list[bytes]:
+    if not all(map(bytes.startswith, data, repeat(b"data: {"))):
+        raise ValueError
+    return list(map(_AFTER_LABEL, data))
 
 
 def _additions(chunks: list[_Chunk]) -> tuple[list[tuple[str | int, int, bool] | None], list[str]]:
@@ -140,28 +157,26 @@ class _Typed(Struct, gc=False):
 
 
 _decode_typed = msgspec.json.Decoder(_Typed).decode
-_place_of, _delta_of = attrgetter("type", "index", "output_index", "item_id"), attrgetter("delta")
 
 
 def condensed_by_type(body: bytes) -> list[ServerEvent] | None:
     """The same for the APIs whose events have types: each stretch of deltas to one place becomes its last."""
-    lines = body.split(b"\n") if len(body) <= _MAX_BYTES and b"\r" not in body else [b"-"]
-    names, data = lines[0:-1:3], lines[1::3]
-    if len(lines) % 3 != 1 or lines[-1] or any(lines[2::3]) or body.count(b"\ndata: {") != len(data):
-        return None
-    if not all(name.startswith(b"event: ") for name in set(names)):
+    lines = _lines_of(body)
+    names, data = lines[0::3], lines[1::3]
+    if not lines or len(lines) != 3 * lines[2::3].count(b"\n"):
         return None
     try:
-        parsed = [_decode_typed(line[6:]) for line in data]
+        parsed = list(map(_decode_typed, _objects_in(data)))
     except (ValueError, RecursionError):
         return None
-    events, start = [], 0
-    for _, members in groupby(zip(names, map(_place_of, parsed), strict=True)):
+    events: list[ServerEvent] = []
+    start = 0
+    for name, members in groupby(names):
+        if not name.startswith(b"event: "):
+            return None
         end = start + len(list(members))
         field, text = _addition(parsed[start:end]) if end - start > 1 else (None, "")
-        events += [
-            read_event(b"%b\n%b\n\n" % (names[n], data[n])) for n in range(start if field is None else end - 1, end)
-        ]
+        events += map(_event_of, data[start if field is None else end - 1 : end], repeat(name))
         if field:
             events[-1].payload["delta"][field] = text
         elif field is not None:
@@ -172,14 +187,23 @@ def condensed_by_type(body: bytes) -> list[ServerEvent] | None:
 
 def _addition(alike: list[_Typed]) -> tuple[str | None, str]:
     """The one field of their deltas that these events add to, or "" for the delta itself; and what they add."""
-    deltas: list[Any] = list(map(_delta_of, alike))
-    kinds = set(map(type, deltas))
-    if kinds == {str} and alike[0].type.endswith(".delta"):
-        return "", "".join(deltas)
-    if kinds == {_BlockDelta} and alike[0].type == "content_block_delta":
-        texts = {field: "".join(map(attrgetter(field), deltas)) for field in _BlockDelta.__struct_fields__}
-        if len(added := [field for field, text in texts.items() if text]) == 1 and getattr(deltas[-1], added[0]):
-            return added[0], texts[added[0]]
+    kind, index, place, item = (last := alike[-1]).type, last.index, last.output_index, last.item_id
+    deltas: list[Any] = [
+        each.delta
+        for each in alike
+        if each.type == kind and each.index == index and each.output_index == place and each.item_id == item
+    ]
+    with contextlib.suppress(TypeError, AttributeError):  # a delta of another form
+        if len(deltas) == len(alike) and kind.endswith(".delta"):
+            return "", "".join(deltas)
+        if len(deltas) == len(alike) and kind == "content_block_delta":
+            texts = {
+                "text": "".join([each.text for each in deltas]),
+                "thinking": "".join([each.thinking for each in deltas]),
+                "partial_json": "".join([each.partial_json for each in deltas]),
+            }
+            if len(added := [field for field, text in texts.items() if text]) == 1 and getattr(deltas[-1], added[0]):
+                return added[0], texts[added[0]]
     return None, ""
 
 
