@@ -1,6 +1,7 @@
 """One call's response, without I/O: the server's bytes in; the client's bytes and the record out."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 from seamtap.proxy.injection import CONTINUOUS, INCLUDE, UsageRemover
 from seamtap.recordings.blobs import BlobBuilder, unpack
@@ -18,8 +19,7 @@ _EDGE_BYTES = 600  # enough for the events that open or end a stream
 class Exchange:
     def __init__(self, request: Request, limit: int, clock: Callable[[], float]) -> None:
         self.request = request
-        self.meter = Meter(request.api, None, {}, limit)
-        self._last_words = self.meter.dialect.LAST_WORDS
+        self._last_words: tuple[bytes, ...] = ()
         self.is_recorded = False
         self.rewrites = False  # the client's bytes are not the server's
         self._limit, self._clock, self._started = limit, clock, clock()
@@ -33,11 +33,16 @@ class Exchange:
         self._skimmed: list[bytes] = []  # relayed, and not yet read
         self._room = 0  # how much more may be skimmed
 
+    @cached_property
+    def meter(self) -> Meter:
+        """Until the response begins."""
+        return Meter(self.request.api, None, {}, self._limit)
+
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         """`headers` has lower-case names."""
         self._status, self._headers = status, safe_headers(headers)
         self.meter = Meter(self.request.api, status, headers, self._limit)
-        edits = self.request.edits
+        edits, self._last_words = self.request.edits, self.meter.dialect.LAST_WORDS
         self.rewrites = self.meter.is_stream and (INCLUDE in edits or CONTINUOUS in edits)
         self._remover = UsageRemover(edits) if self.rewrites else None
         self._by_event = self.rewrites or (self.meter.is_stream and is_identity(headers.get("content-encoding", "")))

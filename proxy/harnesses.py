@@ -45,7 +45,9 @@ def harness_of(user_agent: str, body: bytes) -> str:
     """One that is not known is named after its library, as in `openai-python`."""
     if (product := _product_of(user_agent[:200])) in KNOWN:
         return product
-    for opening, harness in _OPENINGS.items():
-        if body.find(opening, 0, _OPENING_BYTES) >= 0:
-            return harness
-    return product
+    return _by_opening(body[:_OPENING_BYTES]) or product
+
+
+@lru_cache(maxsize=256)
+def _by_opening(start: bytes) -> str | None:
+    return next((harness for opening, harness in _OPENINGS.items() if opening in start), None)

@@ -1,10 +1,12 @@
 """index.db: a row for each run and call. It is derived from the JSONL, and no figure is computed from it."""
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterable
 from contextlib import closing
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,8 @@ _RUNS += ["refused_calls", "lower_bound", "resolved", "exit_code"]
 _UNANSWERED = response_columns(None)
 # Later columns come last, so that `SELECT *` keeps its order.
 _CALLS = sorted([*RequestColumns.__annotations__, *_UNANSWERED], key="source".__eq__)
+_INSERT_CALL = f"INSERT OR REPLACE INTO calls ({', '.join(_CALLS)}) VALUES ({', '.join('?' * len(_CALLS))})"
+_values_of = itemgetter(*_CALLS)
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
@@ -118,7 +122,7 @@ def _refresh(root: Path, runs: Iterable[str] | None, as_reader: bool = False) ->
 
 
 class _Index:
-    """sqlite-utils makes every change. Finding that none is needed takes only a few queries."""
+    """sqlite-utils keeps the schema and the rows. Finding that none is needed takes only a few queries."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._query, self._connection = connection.execute, connection
@@ -177,10 +181,12 @@ class _Index:
         ):
             return
         rows: dict[int, Row] = {}
+        unanswered = response_columns(None, is_live)
         for record in read_records(wire, ChainReader(str(wire), progress.position)):
             progress.tally.add(record)
             if isinstance(record, Request):
-                rows[record.call] = {**request_columns(name, record), **response_columns(None, is_live)}
+                edits = json.dumps(record.edits, ensure_ascii=False) if record.edits else "[]"
+                rows[record.call] = {**request_columns(name, record), **unanswered, "edits": edits}
                 progress.last_call = record.call
             elif isinstance(record, Response) and record.call in rows:
                 rows[record.call] |= response_columns(record)
@@ -189,7 +195,8 @@ class _Index:
                     {"run": name, "call": record.call, **response_columns(record)}, pk=("run", "call")
                 )
         progress.files = files
-        self._db["calls"].insert_all(rows.values(), replace=True)
+        # `insert_all` looks at each value in turn, which would double what the index costs a proxy.
+        self._connection.executemany(_INSERT_CALL, map(_values_of, rows.values()))
         progress.has_calls_in_flight = is_live and bool(progress.tally.unanswered - progress.tally.lost)
         lost = "UPDATE calls SET outcome = 'lost' WHERE run = ? AND outcome = 'in_flight' AND call BETWEEN ? AND ?"
         for span in [(call, call) for call in progress.tally.lost] if is_live else [(1, progress.last_call)]:

@@ -29,6 +29,14 @@ class Cut(NamedTuple):
     follows_element: bool  # of the same array, so that the text before it is only a separator
 
 
+class _Sequel(NamedTuple):
+    """What follows a history, up to the last value that is pooled. It is mostly the tools, which seldom change."""
+
+    text: memoryview
+    cut_size: int  # up to the end of its last cut
+    parts: list[str | Slices]
+
+
 @dataclass(eq=False)
 class _Stem:
     """A body up to the end of its history, already sliced and hashed. The next turn most likely starts with it."""
@@ -38,6 +46,7 @@ class _Stem:
     opening: bytes  # the text before the history's first message
     digest: "hashlib._Hash"
     parts: list[str | Slices]
+    sequel: _Sequel | None
 
 
 class StemCache:
@@ -78,6 +87,7 @@ class Outline(NamedTuple):
     members: dict[str, Member]
     cuts: list[Cut]
     history: tuple[int, int] | None  # from the first message's start to the last one's end
+    sequel: Cut | None = None  # the one cut that stands for all those of the stem's sequel
 
 
 def outline(body: bytes, stem: _Stem | None = None) -> Outline | None:
@@ -90,12 +100,11 @@ def outline(body: bytes, stem: _Stem | None = None) -> Outline | None:
     if found is None:
         return None
 
-    def place(offset: int) -> int:
-        return offset + shift if offset >= known else offset
-
-    cuts, histories = [], []
-    for name, (_, start, end) in found.items():
-        if end < known:
+    cuts: list[Cut] = []
+    members, history, sequel, skipped = {}, None, None, known
+    for name, (key, start, end) in found.items():
+        members[name] = Member(key + shift * (key >= known), start + shift * (start >= known), end + shift * (end >= known))
+        if end <= skipped:
             continue
         spans = jsonspans.elements(text, start, end) if _ARRAY_OF_OBJECTS.match(text, start) else []
         cuts += [Cut(a + shift, b + shift, n > 0) for n, (a, b) in enumerate(spans) if a >= known]
@@ -103,10 +112,13 @@ def outline(body: bytes, stem: _Stem | None = None) -> Outline | None:
             if start < known:
                 return None
             cuts.append(Cut(start + shift, end + shift, False))
-        if spans and name in ("messages", "input"):
-            histories.append((place(spans[0][0]), place(spans[-1][1])))
-    placed = {name: Member(place(key), place(start), place(end)) for name, (key, start, end) in found.items()}
-    return Outline(placed, cuts, histories[0] if histories else None)
+        if spans and name in ("messages", "input") and not history:
+            first, last = spans[0][0], spans[-1][1]
+            history = first + shift * (first >= known), last + shift
+            if stem and stem.sequel and text.startswith(stem.sequel.text, last):
+                cuts.append(sequel := Cut(history[1], history[1] + stem.sequel.cut_size, False))
+                skipped = last + len(stem.sequel.text)
+    return Outline(members, cuts, history, sequel)
 
 
 class CutBody(NamedTuple):
@@ -160,9 +172,10 @@ class Pool:
         if shape is None or not _gaps_are_text(body, shape.cuts, len(stem.prefix) if stem else 0):
             stem, shape = None, Outline(shape.members if shape else {}, [Cut(0, len(body), False)] * bool(body), None)
         view, slices = memoryview(body), []
-        for start, end, _ in shape.cuts:
-            name = hashlib.sha256(piece := view[start:end]).digest()
-            slices.append((name, None if name in self._numbers else pack(piece, _TEXT_UP_TO)))
+        for cut in shape.cuts:
+            name = b"" if cut is shape.sequel else hashlib.sha256(view[cut.start : cut.end]).digest()
+            is_new = name and name not in self._numbers
+            slices.append((name, pack(view[cut.start : cut.end], _TEXT_UP_TO) if is_new else None))
         hashed, digest, history_digest = (
             len(stem.prefix) if stem else 0,
             stem.digest if stem else hashlib.sha256(),
@@ -182,17 +195,23 @@ class Pool:
         parts = _copy(stem.parts) if stem else []
         stem_parts = stem.parts if stem else []
         for cut, (name, blob) in zip(shape.cuts, slices, strict=True):
-            if (number := self._numbers.get(name)) is None:
-                self._remember(name, number := self._written + len(self.unwritten))
-                self.unwritten.append(blob or pack(body[cut.start : cut.end], _TEXT_UP_TO))
-            _add(parts, body[position : cut.start].decode(), number, cut)
+            if stem and stem.sequel and cut is shape.sequel:
+                parts += stem.sequel.parts
+            else:
+                if (number := self._numbers.get(name)) is None:
+                    self._remember(name, number := self._written + len(self.unwritten))
+                    self.unwritten.append(blob or pack(body[cut.start : cut.end], _TEXT_UP_TO))
+                _add(parts, body[position : cut.start].decode(), number, cut)
             position = cut.end
             if shape.history and position == shape.history[1]:
                 stem_parts = _copy(parts)
-        parts.append(body[position:].decode())
         if shape.history and history_digest:
-            first, last = shape.history
-            self._stems.put(_Stem(self._identity, memoryview(body)[:last], body[:first], history_digest, stem_parts))
+            (first, last), view, sequel = shape.history, memoryview(body), None
+            if position > last:  # one more byte shows that its last value has ended
+                end = min([each.end for each in shape.members.values() if each.end >= position]) + 1
+                sequel = _Sequel(view[last:end], position - last, parts[len(stem_parts) :])
+            self._stems.put(_Stem(self._identity, view[:last], body[:first], history_digest, stem_parts, sequel))
+        parts.append(body[position:].decode())
         return Body(len(body), sha256, parts if parts[0] else parts[1:-1])  # only an uncut body has no text first
 
     def _remember(self, digest: bytes, number: int) -> None:

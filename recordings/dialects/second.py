@@ -20,10 +20,11 @@ _RUN_BY_SERVER = ("web_search_call", "file_search_call", "code_interpreter_call"
 def _fits(usage: Usage, reply: list[Choice]) -> bool:
     """Whether the counts fit each other, and the reply."""
     prompt, completion = usage.prompt or 0, usage.completion or 0
-    said = sum(
-        len(each.text) + len(each.reasoning) + sum(len(call.name) + len(call.arguments) for call in each.tool_calls)
-        for each in reply
-    )
+    said = 0
+    for each in reply:
+        said += len(each.text) + len(each.reasoning)
+        for call in each.tool_calls:
+            said += len(call.name) + len(call.arguments)
     return (
         (prompt > 0 or not said)
         and (usage.cached or 0) <= prompt
@@ -94,8 +95,8 @@ class Chat2(Chat):
         return place > 0 or name != call.name or _is_whole(call.arguments)
 
     def is_believable(self, usage: Usage, reply: list[Choice]) -> bool:
-        stated = [self._total] if self._total is not None else self._by_choice.values()
-        return all(map(adds_up, stated)) and _fits(usage, reply)
+        is_sum = all(map(adds_up, self._by_choice.values())) if self._total is None else adds_up(self._total, usage)
+        return is_sum and _fits(usage, reply)
 
 
 def _usage_elsewhere(body: Json) -> Json:
@@ -164,7 +165,7 @@ class Responses2(Responses):
         return usage_in(self._usage)
 
     def is_believable(self, usage: Usage, reply: list[Choice]) -> bool:
-        return adds_up(self._usage) and _fits(usage, reply)
+        return adds_up(self._usage, usage) and _fits(usage, reply)
 
 
 class Embeddings2(Embeddings):

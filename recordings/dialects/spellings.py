@@ -29,37 +29,41 @@ _REASONING = (
     "reasoning_tokens",  # SGLang
     "thoughtsTokenCount",
 )
-_KEYS = frozenset(place.partition(".")[0] for place in (*_PROMPT, *_COMPLETION, *_CACHED, *_WRITTEN, *_REASONING))
+_KINDS = (_PROMPT, _COMPLETION, _CACHED, _WRITTEN, _REASONING, _TOTAL)
+_KEYS = frozenset(place.partition(".")[0] for places in _KINDS for place in places)
 
 
 @cache
-def _split(places: tuple[str, ...]) -> list[list[str]]:
-    return [place.split(".") for place in places]
+def _split(places: tuple[str, ...]) -> list[tuple[str, list[str]]]:
+    return [(outer, inner) for outer, *inner in (place.split(".") for place in places)]
 
 
 def count_in(values: Json, *places: str) -> int | None:
     """From the first of these dotted places that has a count."""
-    for outer, *inner in _split(places):
-        if (value := values.get(outer)) is not None:
-            for key in inner:
-                value = as_object(value).get(key)
-            if (count := as_count(value)) is not None:
-                return count
+    return _first_count(values, _split(places))
+
+
+def _first_count(values: Json, places: list[tuple[str, list[str]]]) -> int | None:
+    for outer, inner in places:
+        value = values.get(outer)
+        for key in inner:
+            value = value.get(key) if type(value) is dict else None
+        if value is not None and (count := as_count(value)) is not None:
+            return count
     return None
 
 
 @lru_cache(maxsize=64)
-def _places_among(keys: tuple[str, ...]) -> list[tuple[str, ...]]:
+def _places_among(keys: tuple[str, ...]) -> list[list[tuple[str, list[str]]]]:
     """For each count, the places that an object with these keys can have. A server always sends the same keys."""
-    kinds = (_PROMPT, _COMPLETION, _CACHED, _WRITTEN, _REASONING)
-    return [tuple(place for place in places if place.partition(".")[0] in keys) for places in kinds]
+    return [[place for place in _split(places) if place[0] in keys] for places in _KINDS]
 
 
 def usage_in(values: Json, /) -> Usage:
     """Where a stated total shows that reasoning or cached tokens were left out of their count, they are put back."""
     known = _places_among(tuple(filter(_KEYS.__contains__, values)))
-    usage = Usage(*[count_in(values, *places) if places else None for places in known])
-    total = count_in(values, *_TOTAL)
+    *counts, total = [_first_count(values, places) if places else None for places in known]
+    usage = Usage._make(counts)
     if total is None or usage.prompt is None or usage.completion is None:
         return usage
     if (rest := total - usage.prompt - usage.completion) and rest == usage.reasoning:
@@ -69,9 +73,12 @@ def usage_in(values: Json, /) -> Usage:
     return usage
 
 
-def adds_up(values: Json) -> bool:
-    usage = usage_in(values)
-    return (count_in(values, *_TOTAL) or None) in (None, (usage.prompt or 0) + (usage.completion or 0))
+def adds_up(values: Json, usage: Usage | None = None) -> bool:
+    """`usage` is what `usage_in` gives for them, if that is at hand."""
+    if not (total := count_in(values, *_TOTAL)):
+        return True
+    usage = usage or usage_in(values)
+    return total == (usage.prompt or 0) + (usage.completion or 0)
 
 
 def is_placeholder(values: Json) -> bool:
