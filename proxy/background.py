@@ -8,6 +8,9 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 from seamtap.proxy.indexing import refreshed
@@ -15,6 +18,8 @@ from seamtap.recordings.records import Request, Response
 from seamtap.recordings.terminal import one_line
 
 _RESTART_SECONDS = 5
+_of_request = attrgetter("time", "call", "method", "path", "api")
+_of_response = attrgetter("status", "outcome", "usage", "prompt_tokens", "completion_tokens", "latency_ms")
 
 
 class _Batched:
@@ -47,11 +52,22 @@ class _Batched:
         self._thread.join(seconds)
 
 
+def _call_line(run: str, problem: str, time: datetime | None, *fields: object) -> str:
+    call, method, path, api, status, outcome, usage, prompt, completion, latency = fields
+    line = f"{run} #{call} {method} {path} {status or '-'} {outcome}"
+    if usage != "unknown":
+        line += f" {prompt}+{completion} tokens".replace("None", "?")
+    if usage != "final" and api != "other" and outcome != "refused":
+        line += f" (usage {usage})"
+    when = time.isoformat(timespec="seconds") if time else ""
+    return f"{when} {line} {latency:.0f} ms{f': {problem}' if problem else ''}"
+
+
 class Log(_Batched):
     """Lines for standard error. If nobody reads them, the oldest are dropped."""
 
     def __init__(self, calls: bool) -> None:
-        self._lines: deque[str] = deque(maxlen=10_000)
+        self._lines: deque[str | Callable[[], str]] = deque(maxlen=10_000)
         self._calls = calls
         self._said: set[str] = set()
         super().__init__(0.1)
@@ -68,23 +84,17 @@ class Log(_Batched):
             self.warn(message)
 
     def call(self, run: str, request: Request, response: Response) -> None:
-        if not self._calls:
-            return
-        line = f"{run} #{request.call} {request.method} {request.path} {response.status or '-'} {response.outcome}"
-        if response.usage != "unknown":
-            line += f" {response.prompt_tokens}+{response.completion_tokens} tokens".replace("None", "?")
-        if response.usage != "final" and request.api != "other" and response.outcome != "refused":
-            line += f" (usage {response.usage})"
-        problem = response.cause or response.error
-        when = request.time.isoformat(timespec="seconds") if request.time else ""
-        self._write(f"{when} {line} {response.latency_ms:.0f} ms{f': {problem[:300]}' if problem else ''}")
+        if self._calls:  # it is worded later, with others, and holds no body until then
+            problem = (response.cause or response.error or "")[:300]
+            self._write(partial(_call_line, run, problem, *_of_request(request), *_of_response(response)))
 
-    def _write(self, line: str) -> None:
+    def _write(self, line: str | Callable[[], str]) -> None:
         self._lines.append(line)
         self._schedule()
 
     def _work(self) -> None:
-        text = "".join(one_line(self._lines.popleft()) + "\n" for _ in range(len(self._lines))).encode()
+        lines = (self._lines.popleft() for _ in range(len(self._lines)))
+        text = "".join(one_line(line() if callable(line) else line) + "\n" for line in lines).encode()
         with contextlib.suppress(OSError):
             while text:
                 text = text[os.write(2, text) :]

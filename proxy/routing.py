@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from urllib.parse import unquote
 
 from seamtap.proxy.refusals import Refusal
@@ -95,9 +96,10 @@ def require_key(headers: Mapping[str, str], key: str) -> None:
 
 def end_to_end(headers: Iterable[tuple[str, str]], by_name: Mapping[str, str], drop: frozenset[str]) -> Headers:
     """The headers that are meant for the other end, less those in `drop`."""
-    listed = by_name.get("connection", "").lower().replace(" ", "").split(",")
-    return [
-        (name, value)
-        for name, value in headers
-        if (lower := name.lower()) not in _HOP_BY_HOP and lower not in drop and lower not in listed
-    ]
+    left_out = _left_out(by_name.get("connection", ""), drop)
+    return [header for header in headers if header[0].lower() not in left_out]
+
+
+@lru_cache(maxsize=16)
+def _left_out(connection: str, drop: frozenset[str]) -> frozenset[str]:
+    return drop.union(_HOP_BY_HOP, connection.lower().replace(" ", "").split(","))

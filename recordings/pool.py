@@ -8,8 +8,9 @@ import hashlib
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from seamtap.recordings import jsonspans
 from seamtap.recordings.blobs import pack, unpack
@@ -29,7 +30,7 @@ class Cut(NamedTuple):
     follows_element: bool  # of the same array, so that the text before it is only a separator
 
 
-class _Sequel(NamedTuple):
+class _Sequel(Struct, gc=False):
     """What follows a history, up to the last value that is pooled. It is mostly the tools, which seldom change."""
 
     text: memoryview
@@ -37,8 +38,7 @@ class _Sequel(NamedTuple):
     parts: list[str | Slices]
 
 
-@dataclass(eq=False)
-class _Stem:
+class _Stem(Struct, eq=False, gc=False):
     """A body up to the end of its history, already sliced and hashed. The next turn most likely starts with it."""
 
     pool: object
@@ -47,6 +47,7 @@ class _Stem:
     digest: "hashlib._Hash"
     parts: list[str | Slices]
     sequel: _Sequel | None
+    held_bytes: int
 
 
 class StemCache:
@@ -66,21 +67,17 @@ class StemCache:
         return None
 
     def put(self, stem: _Stem) -> None:
-        if _held_bytes(stem) > self._max_bytes:
+        if stem.held_bytes > self._max_bytes:
             return  # it would only push out everybody else's
         with self._lock:
             self._stems.append(stem)
-            self._bytes += _held_bytes(stem)
+            self._bytes += stem.held_bytes
             while self._bytes > self._max_bytes or len(self._stems) > self._max_stems:
                 self._remove(self._stems[0])
 
     def _remove(self, stem: _Stem) -> None:
         self._stems.remove(stem)
-        self._bytes -= _held_bytes(stem)
-
-
-def _held_bytes(stem: _Stem) -> int:
-    return memoryview(stem.prefix.obj).nbytes + len(stem.opening)
+        self._bytes -= stem.held_bytes
 
 
 class Outline(NamedTuple):
@@ -207,10 +204,13 @@ class Pool:
                 stem_parts = _copy(parts)
         if shape.history and history_digest:
             (first, last), view, sequel = shape.history, memoryview(body), None
-            if position > last:  # one more byte shows that its last value has ended
+            if stem and stem.sequel and shape.sequel and position == shape.sequel.end:
+                sequel = _Sequel(view[last : last + len(stem.sequel.text)], position - last, stem.sequel.parts)
+            elif position > last:  # one more byte shows that its last value has ended
                 end = min([each.end for each in shape.members.values() if each.end >= position]) + 1
                 sequel = _Sequel(view[last:end], position - last, parts[len(stem_parts) :])
-            self._stems.put(_Stem(self._identity, view[:last], body[:first], history_digest, stem_parts, sequel))
+            opening, held = body[:first], len(body) + first
+            self._stems.put(_Stem(self._identity, view[:last], opening, history_digest, stem_parts, sequel, held))
         parts.append(body[position:].decode())
         return Body(len(body), sha256, parts if parts[0] else parts[1:-1])  # only an uncut body has no text first
 

@@ -47,8 +47,7 @@ def safe_headers(headers: Mapping[str, str]) -> dict[str, str]:
 def safe_target(target: str) -> str:
     """A path, with its query's values hidden except for a few known keys."""
     path, mark, query = well_formed(target).partition("?")
-    pairs = (pair.partition("=") for pair in query.split("&")) if query else ()
-    return path + mark + "&".join(_safe_pair(*pair) for pair in pairs)
+    return path + mark + (query and "&".join(_safe_pair(*pair.partition("=")) for pair in query.split("&")))
 
 
 def _safe_pair(key: str, equals: str, value: str) -> str:
