@@ -10,7 +10,7 @@ from aiohttp import web
 from seamtap.proxy import routing
 from seamtap.proxy.background import Log
 from seamtap.proxy.exchange import Exchange
-from seamtap.proxy.listener import break_off, refusal_response
+from seamtap.proxy.listener import break_off, refusal_response, write_whole
 from seamtap.proxy.live import LARGE_BYTES, LiveRun, off_the_loop
 from seamtap.proxy.refusals import Refusal, cannot_record
 from seamtap.proxy.router import Backend
@@ -190,9 +190,12 @@ class Delivery:
 
     async def _finish(self, reply: Reply, last: bytes, whole: bool) -> None:
         if whole and self._response is None:  # headers and body leave in one write
-            self._response = web.Response(status=reply.status, headers=self._headers(reply), body=last)
-            await self._response.prepare(self._client)
-            await self._response.write_eof()
+            headers = self._headers(reply)
+            self._response = write_whole(self._client, headers, last) if reply.status == 200 else None
+            if self._response is None:
+                self._response = web.Response(status=reply.status, headers=headers, body=last)
+                await self._response.prepare(self._client)
+                await self._response.write_eof()
             return
         response = self._response or await self._start(reply)
         if whole:

@@ -47,7 +47,7 @@ def blocks_of(blob: Blob) -> Iterator[bytes]:
                 if (size := size + len(block)) > MAX_BODY_BYTES:
                     raise DamagedRecording(f"a stored body unpacks to over {MAX_BODY_BYTES >> 20} MB")
                 yield block
-    except (OSError, EOFError, zlib.error, isal_zlib.error) as error:
+    except (OSError, EOFError, zlib.error, isal_zlib.error) as error:  # type: ignore[misc]
         raise DamagedRecording(f"a stored body is not valid gzip: {error}") from None
 
 

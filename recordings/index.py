@@ -62,18 +62,13 @@ def load_sqlite_utils() -> Any:
     return sqlite_utils
 
 
-def refresh(
-    root: Path, runs: Iterable[str] | None = None, *, rebuild: bool = False, as_reader: bool = False
-) -> list[str]:
-    """Bring the index up to date, for all runs or only the named ones. Returns why any run was left out.
-
-    A reader leaves the latest calls of a live run to the proxy that is recording them.
-    """
+def refresh(root: Path, runs: Iterable[str] | None = None, *, rebuild: bool = False) -> list[str]:
+    """Bring the index up to date, for all runs or only the named ones. Returns why any run was left out."""
     path = root / names.INDEX
     try:
         try:
             if not rebuild:
-                return _refresh(root, runs, as_reader)
+                return _refresh(root, runs)
         except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeError) as error:
             if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGED:
                 raise
@@ -95,7 +90,7 @@ def scrub(root: Path) -> None:
             refresh(root, rebuild=True)
 
 
-def _refresh(root: Path, runs: Iterable[str] | None, as_reader: bool = False) -> list[str]:
+def _refresh(root: Path, runs: Iterable[str] | None) -> list[str]:
     path = root / names.INDEX
     if not path.exists():
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600))
@@ -113,7 +108,7 @@ def _refresh(root: Path, runs: Iterable[str] | None, as_reader: bool = False) ->
             folders = [root / name for name in runs]
         for folder in folders:
             try:
-                index.catch_up(folder, as_reader)
+                index.catch_up(folder)
             except (SeamtapError, OSError) as error:
                 index.forget(folder.name)
                 problems.append(str(error))
@@ -161,7 +156,7 @@ class _Index:
         for table in ("runs", "calls", "progress"):
             self._db[table].delete_where("run = ?", [run])
 
-    def catch_up(self, folder: Path, as_reader: bool) -> None:
+    def catch_up(self, folder: Path) -> None:
         name, wire = folder.name, folder / names.WIRE
         with os.scandir(folder) as entries:
             stored = (each for each in entries if each.name.endswith((".jsonl", SUFFIX)))
@@ -173,13 +168,6 @@ class _Index:
         if not _only_grew(wire, progress, files):
             self.forget(name)
             progress = _Progress()
-        if (
-            as_reader
-            and is_live
-            and progress.files
-            and progress.files | {names.WIRE: None} == files | {names.WIRE: None}
-        ):
-            return
         rows: dict[int, Row] = {}
         unanswered = response_columns(None, is_live)
         for record in read_records(wire, ChainReader(str(wire), progress.position)):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from seamtap.recordings import jsonspans
 from seamtap.recordings.blobs import pack, unpack
@@ -100,7 +101,9 @@ def outline(body: bytes, stem: _Stem | None = None) -> Outline | None:
     cuts: list[Cut] = []
     members, history, sequel, skipped = {}, None, None, known
     for name, (key, start, end) in found.items():
-        members[name] = Member(key + shift * (key >= known), start + shift * (start >= known), end + shift * (end >= known))
+        members[name] = Member(
+            key + shift * (key >= known), start + shift * (start >= known), end + shift * (end >= known)
+        )
         if end <= skipped:
             continue
         spans = jsonspans.elements(text, start, end) if _ARRAY_OF_OBJECTS.match(text, start) else []
@@ -118,7 +121,7 @@ def outline(body: bytes, stem: _Stem | None = None) -> Outline | None:
     return Outline(members, cuts, history, sequel)
 
 
-class CutBody(NamedTuple):
+class CutBody(Struct, gc=False):
     """A body that has been cut, hashed and packed, which is nearly all of the work of storing it."""
 
     body: bytes
@@ -185,7 +188,7 @@ class Pool:
         return CutBody(body, shape, stem, slices, digest.hexdigest(), history_digest)
 
     def take(self, cut_body: CutBody) -> Body:
-        body, shape, stem, slices, sha256, history_digest = cut_body
+        body, shape, stem, slices, sha256, history_digest = astuple(cut_body)
         if stem and stem.pool is not self._identity:  # its numbers were taken back meanwhile
             return self.take(self.cut(body))
         position = len(stem.prefix) if stem else 0
@@ -226,7 +229,8 @@ def _gaps_are_text(body: bytes, cuts: list[Cut], position: int) -> bool:
         gaps.append(body[position : cut.start])
         position = cut.end
     gaps.append(body[position:])
-    return isinstance(pack(b" ".join(gaps), 16 * _TEXT_UP_TO), str)
+    text = b" ".join(gaps)
+    return len(text) <= 16 * _TEXT_UP_TO and (text.isascii() or isinstance(pack(text, len(text)), str))
 
 
 def _copy(parts: list[str | Slices]) -> list[str | Slices]:

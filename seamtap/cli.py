@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import gc
 import signal
+from collections.abc import MutableMapping
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,12 +13,8 @@ from typing import Any
 import click
 
 from seamtap import __version__, pools
-from seamtap.analyze import commands as analyze
 from seamtap.analyze.commands import options, reporting
 from seamtap.analyze.commands.common import fail_on_damage, summaries
-from seamtap.harness import commands as harness
-from seamtap.proxy import commands as proxy
-from seamtap.recordings import commands as recordings
 from seamtap.recordings.errors import SeamtapError, WrongUsage
 from seamtap.recordings.terminal import printable
 
@@ -33,6 +31,9 @@ SECTIONS = {
     "Bring data in and out": ["import", "export"],
     "Keep house": ["search", "forget", "compress", "index"],
 }
+# The modules that have commands. They are imported in turn until one has the command that was asked for.
+_SOURCES = ["analyze.commands.analysing", "analyze.commands.reading", "analyze.commands.team", "analyze.commands"]
+_SOURCES += ["recordings.commands", "proxy.commands", "harness.commands"]
 _COMPLETION = """\b
 For tab completion, add this to ~/.bashrc, or with zsh_source to ~/.zshrc:
   eval "$(_SEAMTAP_COMPLETE=bash_source seamtap)"
@@ -50,6 +51,25 @@ _HANDED_DOWN = SimpleNamespace(for_trials=pools.for_trials, for_runs=pools.for_r
 
 
 class _Group(click.Group):
+    @property
+    def commands(self) -> MutableMapping[str, click.Command]:
+        return self._loaded(until=None)
+
+    @commands.setter
+    def commands(self, commands: MutableMapping[str, click.Command]) -> None:
+        self._commands = commands
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return self._loaded(until=cmd_name).get(cmd_name)
+
+    def _loaded(self, until: str | None) -> MutableMapping[str, click.Command]:
+        for source in _SOURCES:
+            if until in self._commands:
+                break
+            for command in import_module(f"seamtap.{source}").COMMANDS:
+                self._commands.setdefault(command.name, command)
+        return self._commands
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             result = super().invoke(ctx)
@@ -106,7 +126,7 @@ def view(folder: Path, port: int, rows: str | None, columns: str | None, priced:
 
 @click.group(
     cls=_Group,
-    commands=[*harness.COMMANDS, *proxy.COMMANDS, *analyze.COMMANDS, view, *recordings.COMMANDS],
+    commands=[view],
     epilog=_COMPLETION,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120, "obj": _HANDED_DOWN},
 )

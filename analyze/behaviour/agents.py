@@ -122,17 +122,21 @@ STILL_RUNNING = re.compile(
     r"\.{0,3}(\t|  | \||$))",  # a cell of a table
     re.I,
 )
-# Each match of STILL_RUNNING, in lower case, has one of these. Each starts with plain letters, and so is quick to find.
-STILL_RUNNING_HINTS = tuple(
-    map(
-        re.compile,
-        (
-            r"ing(?<=running|waiting|pending|reating|alizing|inating|uilding)",
-            r"no(?: new|t (?:yet|rea|fin|don))",
-            "queued",
-            "progress",
-        ),
-    )
+# Each match of STILL_RUNNING has one of these, which are far quicker to look for.
+STILL_RUNNING_WORDS = (
+    "running",
+    "waiting",
+    "still ",
+    "no new",
+    "pending",
+    "queued",
+    "progress",
+    "t ready",
+    "t finished",
+    "t done",
+    "rcreating",
+    "dinitializing",
+    "terminating",
 )
 CONTEXT_OVERFLOW = re.compile(
     r"context.{0,20}(length|size|window)|prompt is too long|max_model_len|too many tokens|`max_new_tokens` must be <=",

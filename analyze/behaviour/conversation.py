@@ -218,7 +218,7 @@ class History:
         return messages[first:end]
 
     def _once(self, message: Message) -> Message:
-        content = message.role, message.text, message.reasoning, *message.results
+        content: tuple[Any, ...] = message.role, message.text, message.reasoning, *message.results
         if message.tool_calls:
             content += (None, *map(_call_fields, message.tool_calls))
         return self._distinct.setdefault(content, message)

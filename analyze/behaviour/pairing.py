@@ -41,7 +41,8 @@ def make_steps(replies: list[Settled]) -> list[Stall]:
 
 def _steps_of(reply: Settled, actions: list[Action]) -> list[Step]:
     thread, choice, results, by_call = reply.thread, reply.choice, reply.results, reply.by_call
-    number, tokens, steps = reply.call.request.call, reply.call.charged_tokens, []
+    number, tokens = reply.call.request.call, reply.call.charged_tokens
+    steps: list[Step] = []
     previous = thread.steps[-1] if thread.steps else None
     served = {call.id for call in choice.tool_calls if call.by_server}
     answers = iter(_results_for([each for each in actions if each.id not in served] if served else actions, results))

@@ -109,8 +109,4 @@ def has_timed_out(output: str, is_anywhere: bool) -> bool:
 
 
 def is_still_running(tail: str) -> bool:
-    lowered = tail.lower()
-    for hint in agents.STILL_RUNNING_HINTS:
-        if hint.search(lowered):
-            return bool(agents.STILL_RUNNING.search(tail))
-    return False
+    return any(map(tail.lower().__contains__, agents.STILL_RUNNING_WORDS)) and bool(agents.STILL_RUNNING.search(tail))

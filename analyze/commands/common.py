@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 
 import click
 
-from seamtap.analyze.audit.claims import excluded_runs
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.choosing import choose
 from seamtap.analyze.doubts import other_models, replays_among
@@ -23,6 +22,7 @@ from seamtap.analyze.summary import Summary
 from seamtap.analyze.text.tables import markdown_text, render
 from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
+from seamtap.recordings.names import CLAIMS
 from seamtap.recordings.reader import RecordingSet, Run, folder_name
 from seamtap.recordings.rows import Row
 from seamtap.recordings.terminal import counted, one_line, say, warn
@@ -56,7 +56,7 @@ def _mend_index(folder: Path) -> None:
 
     if not RecordingSet(folder).is_one_run and os.access(folder, os.W_OK):
         with contextlib.suppress(SeamtapError):  # no row is computed from the index
-            index.refresh(folder, as_reader=True)
+            index.refresh(folder)
 
 
 def damaged_runs() -> list[str]:
@@ -145,8 +145,16 @@ def summaries(
     return chosen
 
 
+def _excluded_from(folder: Path) -> set[str]:
+    if not (folder / CLAIMS).exists():
+        return set()
+    from seamtap.analyze.audit.claims import excluded_runs  # which brings the whole of the audit with it
+
+    return excluded_runs(folder)
+
+
 def _note_doubts(folder: Path, runs: list[Summary]) -> None:
-    if excluded := sorted(excluded_runs(folder) & {run.name for run in runs}):
+    if excluded := sorted(_excluded_from(folder) & {run.name for run in runs}):
         say(f"note: this counts {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")
     for doubt in islice(other_models(runs), _FEW_NOTES):
         say(one_line(f"note: {doubt}"))

@@ -54,6 +54,10 @@ class _Reading:
     def move_on(self) -> None:
         run, before, self.followed = self.run, self.followed, len(self.run.calls) - RECENT_CALLS
         whole = follow(self.threader, run.calls[before : self.followed]).let_go()
+        # Only a grade asks for an old one. Should it be missed, the run seems cut, and is read whole.
+        graded = {grade.wire for grade in read_run(run.folder, calls=False).grades}
+        recent = run.calls[self.followed].line
+        run.wire_chains = {chain: line for chain, line in run.wire_chains.items() if line >= recent or chain in graded}
         pool = run.calls[0].pool
         old = len(pool) - sum(len(call.request.pool) for call in run.calls[self.followed :])
         pool[:old] = [GONE] * old
@@ -143,6 +147,8 @@ def _go_on(reading: _Reading, version: str) -> tuple[str, Summary]:
         reading.move_on()
         _store(reading, version)
     read_on(run, [path.name for path in evidence_files(run.folder) if path.name != names.WIRE])
+    if run.is_cut:
+        raise TextIsGone
     threader = follow(reading.threader, run.calls[reading.followed :])
     return repr(run.seals), summary_of(run, concluded(run, threader))
 

@@ -1,7 +1,8 @@
 """What reading a response has in common across the APIs."""
 
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_text, parse, well_formed
 from seamtap.recordings.records import Choice, ToolCall
@@ -17,24 +18,22 @@ class Usage(NamedTuple):
 
 
 def _joined(pieces: list[str]) -> str:
-    return well_formed("".join(pieces))
+    return well_formed("".join(pieces)) if pieces else ""
 
 
-@dataclass
-class DraftCall:
+class DraftCall(Struct, gc=False):
     id: str = ""
     name: str = ""
-    arguments: list[str] = field(default_factory=list)
+    arguments: list[str] = []
     by_server: bool = False
 
 
-@dataclass
-class Draft:
+class Draft(Struct, gc=False):
     """A choice whose pieces are still arriving."""
 
-    text: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    calls: list[DraftCall] = field(default_factory=list)
+    text: list[str] = []
+    reasoning: list[str] = []
+    calls: list[DraftCall] = []
     finish_reason: str = ""
 
     def choice(self) -> Choice:

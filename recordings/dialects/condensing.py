@@ -75,8 +75,8 @@ def condensed(body: bytes) -> list[ServerEvent] | None:
         chunks = list(map(_decode, _objects_in(data)))
     except (ValueError, RecursionError):
         return None
-    kinds, texts = _additions(chunks)
-    events, start = [], 0
+    (kinds, texts), start = _additions(chunks), 0
+    events: list[ServerEvent] = []
     for kind, members in groupby(kinds):
         end = start + len(list(members))
         events += map(_event_of, data[start if kind is None else end - 1 : end])

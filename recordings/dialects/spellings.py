@@ -3,7 +3,7 @@
 from functools import cache, lru_cache
 
 from seamtap.recordings.dialects.base import Usage
-from seamtap.recordings.jsonvalues import Json, as_count, as_object
+from seamtap.recordings.jsonvalues import Json, as_count
 
 _PROMPT = ("prompt_tokens", "input_tokens", "tokens_evaluated", "prompt_eval_count", "promptTokenCount")
 _COMPLETION = ("completion_tokens", "output_tokens", "tokens_predicted", "eval_count", "candidatesTokenCount")
