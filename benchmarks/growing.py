@@ -14,9 +14,11 @@ from benchmarks.rig import Report
 from benchmarks.scale import timed
 from benchmarks.shapes import Turn
 from benchmarks.workloads import code
+from seamtap.recordings import index
 from seamtap.recordings.writer import RunWriter
 
-CALLS, ROUNDS, CALLS_A_TASK = 20_000, 5, 100
+CALLS, ROUNDS, CALLS_A_TASK = 20_000, 10, 100
+INDEXED = "once the proxy has indexed it"
 
 
 def endless_calls() -> Iterator[tuple[list[msgspec.Raw], Turn]]:
@@ -27,13 +29,16 @@ def endless_calls() -> Iterator[tuple[list[msgspec.Raw], Turn]]:
 
 
 def main() -> None:
-    report, whole, new = Report(), [], []
+    report, whole = Report(), []
+    new: dict[str, list[float]] = {INDEXED: [], "before the proxy has indexed it": []}
     with tempfile.TemporaryDirectory() as scratch, RunWriter(root := Path(scratch, "runs"), "long") as writer:
         writer.start({}, {})
         analyze = ("-m", "seamtap", "analyze", root, "--format", "json")
         for number, (history, turn) in enumerate(itertools.islice(endless_calls(), CALLS + ROUNDS), 1):
             write_call(writer, "chat", history, turn, number % 2 == 0)
             if number >= CALLS:
+                if number % 2 == 0:
+                    index.refresh(root)
                 kept = timed(*analyze, cache=f"{scratch}/kept")
             if number > CALLS:
                 os.utime(root / "long/wire.jsonl", (0, 0))  # no time goes into a bookmark for a run this old
@@ -41,10 +46,19 @@ def main() -> None:
                 if fresh.output != kept.output:
                     raise SystemExit("analyze gave other rows from what it had kept")
                 whole.append(fresh.seconds)
-                new.append(kept.seconds)
-    row = {"whole, s": median(whole), "one new call, s": median(new), "ratio": median(new) / median(whole)}
-    report.table(f"analyze on a run of {CALLS:,} calls; the median of {ROUNDS} rounds", [row])
-    report.require(row["ratio"] < 0.1, "one new call costs under a tenth of reading the run whole")
+                list(new.values())[number % 2].append(kept.seconds)
+    rows = [
+        {
+            "one new call": when,
+            "s": median(seconds),
+            "whole, s": median(whole),
+            "ratio": median(seconds) / median(whole),
+        }
+        for when, seconds in new.items()
+    ]
+    report.table(f"analyze on a run of {CALLS:,} calls; the medians of {ROUNDS // 2} rounds", rows)
+    for when, seconds in new.items():
+        report.require(median(seconds) < 0.1 * median(whole), f"one new call costs under a tenth of the whole, {when}")
     report.finish()
 
 

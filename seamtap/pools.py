@@ -2,14 +2,13 @@
 
 import contextlib
 import gc
-import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import Any
 
@@ -57,24 +56,27 @@ def for_runs(ray: str | None = None) -> contextlib.AbstractContextManager[Worker
 @contextlib.contextmanager
 def one_process() -> Iterator[WorkerPool]:
     """The same one for every item, unless it is killed. It is not forked, since its parent has threads."""
-
-    def started() -> ProcessPoolExecutor:
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker)
-
-    executor = started()
+    executor = _processes(1, "spawn")
 
     def pool(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
         nonlocal executor
         try:
             yield from executor.map(function, items)
         except BrokenExecutor:
-            executor = started()
+            executor = _processes(1, "spawn")
             raise SeamtapError("a worker process was killed, perhaps for lack of memory") from None
 
     try:
         yield pool
     finally:
         executor.shutdown(wait=False, cancel_futures=True)
+
+
+def _processes(count: int, start_method: str | None) -> Executor:
+    import multiprocessing  # which a command that needs no workers would wait for
+    from concurrent.futures import ProcessPoolExecutor
+
+    return ProcessPoolExecutor(count, multiprocessing.get_context(start_method), _start_worker)
 
 
 def _start_worker() -> None:
@@ -105,11 +107,7 @@ def _on_all_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> Itera
         yield function(items[done])
         done += 1
     if rest := items[done:]:
-        executor = ProcessPoolExecutor(
-            min(cores, len(rest)),
-            multiprocessing.get_context("fork" if sys.platform == "linux" else None),
-            _start_worker,
-        )
+        executor = _processes(min(cores, len(rest)), "fork" if sys.platform == "linux" else None)
         try:
             each_time = max(1, min(8, len(rest) // cores // 16))
             yield from executor.map(partial(_tidily, function), rest, chunksize=each_time)
