@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -19,7 +18,6 @@ from seamtap.recordings.records import Choice, ToolCall
 MESSAGE = "message"  # the tool of a reply that asks for nothing
 
 _encode_sorted = json.JSONEncoder(sort_keys=True, ensure_ascii=False).encode
-_is_by_server = attrgetter("by_server")
 _MAX_TEXT = 500_000
 _CALL_MARKUP = re.compile(
     r"<tool_call>|<function[= _]|\[TOOL_CALLS\]|<\|tool_call|<\|python_tag\|>|<invoke name=|tool.call.begin"
@@ -47,7 +45,8 @@ def actions_in(choice: Choice, has_tools: bool) -> list[Action]:
     """Always at least one. With `has_tools`, text is only ever a message, or a call that nothing parsed."""
     if choice.tool_calls:
         calls = list(map(_native, choice.tool_calls))
-        is_answer = choice.text and choice.finish_reason != "pause_turn" and all(map(_is_by_server, choice.tool_calls))
+        is_served = choice.tool_calls[0].by_server and all(call.by_server for call in choice.tool_calls)
+        is_answer = is_served and choice.text and choice.finish_reason != "pause_turn"
         return [*calls, Action(MESSAGE, choice.text[:_MAX_TEXT].strip(), Effect("command"))] if is_answer else calls
     text = choice.text[:_MAX_TEXT].rpartition("</think>")[2].strip()
     if has_tools:

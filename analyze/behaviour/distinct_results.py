@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 from seamtap.analyze.behaviour.steps import Step
 
 _NUMBER = re.compile(r"[0-9]+")
+_START, _START_MARKS = 600, 24
 _MASKABLE = (string.ascii_letters + string.digits + "_.,:+-/# ").encode() + bytes(range(128, 256))
 
 
@@ -26,6 +27,10 @@ def _masked(step: Step) -> int:
     return fingerprint_of(_NUMBER.sub("#", stable) if step.failed else stable)
 
 
+def _shape_of(text: str) -> bytes:
+    return text.encode("utf-8", "replace").translate(None, _MASKABLE)
+
+
 class DistinctResults:
     """Masking is slow, so only results with the same lines and punctuation are masked and compared."""
 
@@ -41,8 +46,12 @@ class DistinctResults:
         """The same for two steps with the same result."""
         if step.result is None:
             return 0
-        shape = fingerprint(step.result.encode("utf-8", "replace").translate(None, _MASKABLE))
-        first = self._first.setdefault(shape, step)
+        start = _shape_of(step.result[:_START])[:_START_MARKS]  # which is enough to tell most apart
+        if len(start) < _START_MARKS:
+            start = _shape_of(step.result)[:_START_MARKS]
+        first = self._first.setdefault(shape := fingerprint(start), step)
+        if first is not step and (whole := _shape_of(step.result)) != _shape_of(first.result or ""):
+            first = self._first.setdefault(shape := fingerprint(b"#" + whole), step)
         if first is step or (first.result, first.kind, first.failed) == (step.result, step.kind, step.failed):
             return shape
         if shape not in self._first_masked:
