@@ -55,6 +55,9 @@ class _Progress(msgspec.Struct):
     is_cut: bool = False  # whether the file no longer reaches one of those
 
 
+_decode_progress = msgspec.json.Decoder(_Progress).decode
+
+
 def load_sqlite_utils() -> Any:
     """It imports numpy, and pandas if that is installed, so it is loaded only when there is something to write."""
     import sqlite_utils
@@ -150,7 +153,7 @@ class _Index:
 
     def _progress(self, run: str) -> _Progress:
         row = self._query("SELECT state FROM progress WHERE run = ?", [run]).fetchone()
-        return msgspec.json.decode(str(row[0]), type=_Progress) if row else _Progress()
+        return _decode_progress(str(row[0])) if row else _Progress()
 
     def forget(self, run: str) -> None:
         for table in ("runs", "calls", "progress"):

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import msgspec
+import orjson
 
 Json = dict[str, Any]
 _decode = msgspec.json.Decoder().decode
@@ -20,6 +21,14 @@ def parse(data: bytes | str) -> Any:
             return json.loads(data if isinstance(data, str) else data.decode(errors="replace"))
     except (ValueError, RecursionError):
         return None
+
+
+def parse_texts(data: bytes | str) -> Any:
+    """Quicker than `parse` on long texts, but an integer of over 64 bits becomes a float."""
+    try:
+        return orjson.loads(data)
+    except ValueError:
+        return parse(data)
 
 
 def as_object(value: Any) -> Json:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from seamtap.analyze.behaviour.media import media_name, unmarked
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.dialects.responses import call_in
-from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse, well_formed
+from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse, parse_texts, well_formed
 from seamtap.recordings.reader import Call
 from seamtap.recordings.records import Blob, Slices, ToolCall
 
@@ -211,7 +211,7 @@ class History:
         for number in range(start, end):
             if messages[number] is None:
                 blob = self._pool[number]
-                item = parse(blob if type(blob) is str else unpack(blob))
+                item = parse_texts(blob if type(blob) is str else unpack(blob))
                 messages[number] = self._once(self.read_message(item if type(item) is dict else {}))
         if end > start:
             self._read_up_to[first] = end

@@ -56,12 +56,12 @@ class Footer:
 
     def __init__(self) -> None:
         self._ending = ""  # of the last result
-        self._last_line: str | None = None  # of that, masked
+        self._last_line: bytes | None = None  # of that, without all that could be masked
         self._action = self._lines = 0
 
     def lines_in(self, action: int, result: str) -> int:
         ending = result[-_FOOTER_CHARACTERS:]
-        last_line = NUMBER.sub("#", ending.rpartition("\n")[2])
+        last_line = ending.rpartition("\n")[2].encode("ascii", "ignore").translate(None, b"0123456789.,#")
         shared, most = _shared_lines(ending, self._ending) if last_line == self._last_line else (0, 1)
         if action != self._action and shared < most:  # what two different results share is no part of either
             self._lines = min(shared, self._lines or shared)
@@ -71,8 +71,10 @@ class Footer:
         return self._lines
 
 
-def _shared_lines(*endings: str) -> tuple[int, int]:
+def _shared_lines(one: str, other: str) -> tuple[int, int]:
     """How many of their last lines are alike, and how many could have been."""
-    pairs = list(zip(*(each.rsplit("\n", _FOOTER_LINES)[::-1] for each in endings), strict=False))
-    differing = (place for place, (one, other) in enumerate(pairs) if NUMBER.sub("#", one) != NUMBER.sub("#", other))
-    return next(differing, len(pairs)), len(pairs)
+    ours, theirs = one.rsplit("\n", _FOOTER_LINES)[::-1], other.rsplit("\n", _FOOTER_LINES)[::-1]
+    shared, most = 0, min(len(ours), len(theirs))
+    while shared < most and NUMBER.sub("#", ours[shared]) == NUMBER.sub("#", theirs[shared]):
+        shared += 1
+    return shared, most

@@ -3,7 +3,7 @@
 import re
 
 from seamtap.analyze.behaviour import agents
-from seamtap.recordings.jsonvalues import Json, as_object, parse
+from seamtap.recordings.jsonvalues import Json, as_object, parse_texts
 
 _EDGE = 2000  # a verdict is at one end of an output
 _COUNT = r"(?<![\w.])[1-9]\d*+ "
@@ -40,7 +40,7 @@ _EXIT_KEY = re.compile(f'"(?:{"|".join(_EXIT_KEYS)})"')
 def unwrap(result: str) -> tuple[str, int | None]:
     """A tool's own output without the agent's framing, and the exit status if the framing had one."""
     if result.startswith("{") and _EXIT_KEY.search(result):
-        fields = as_object(parse(result))
+        fields = as_object(parse_texts(result))
         if type(status := _status_in(fields)) is int:
             return "\n".join([each for each in fields.values() if each and type(each) is str]).strip(), status
     start, code = 0, None
