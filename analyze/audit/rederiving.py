@@ -25,6 +25,7 @@ MAX_HASHING = 5000
 _FREE_BYTES = 300 << 20
 _SUSPECT_RATIO = 100
 _MAX_CHECKPOINTS = 10_000
+_FEW_BYTES = 4096  # these are hashed sooner than a checkpoint is kept
 _Field = tuple[str, object, object]  # its name, and its value as stored and as derived
 
 
@@ -87,8 +88,13 @@ class _Bodies:
             for first, last in part.slices:
                 if not first <= last < len(self._pool):
                     raise DamagedRecording("a request body names a slice that the pool lacks")
-                digest.update(lead)
-                digest, size = self._add_range(digest, size + len(lead), first, last, join, body.size)
+                if first == last and len(self._pool[first]) < _FEW_BYTES:
+                    digest.update(piece := lead + self._pool[first])
+                    size += len(piece)
+                    self._allowance.spend(hashed=len(piece) + 500)
+                else:
+                    digest.update(lead)
+                    digest, size = self._add_range(digest, size + len(lead), first, last, join, body.size)
                 lead = join
         if size != body.size or digest.hexdigest() != body.sha256:
             raise DamagedRecording("a request body does not match its digest")
