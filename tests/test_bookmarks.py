@@ -11,7 +11,8 @@ from benchmarks.paper_set import opening, turns, write_call
 from seamtap.analyze.sets import bookmarks, summarize_set
 from seamtap.analyze.summary import summarize
 from seamtap.recordings import DamagedRecording, read_run
-from seamtap.recordings.records import Response
+from seamtap.recordings.logfile import LogFile
+from seamtap.recordings.records import Grade, Response, now
 from seamtap.recordings.writer import RunWriter
 from tests.builders import add_call
 from tests.golden import unpack_golden
@@ -118,3 +119,18 @@ def test_a_stall_that_spans_two_processes_is_found(out):
                 subprocess.run(command, check=True, env=os.environ | {"PYTHONHASHSEED": "1"})
     (summary,) = summarize_set(out)
     assert summary == summarize(read_run(out / "a")) and summary.row["stalls"][0]["first_call"] == 4
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_grade_of_long_ago_says_whether_the_run_was_cut(out, is_cut):
+    with RunWriter(out, "a") as writer:
+        writer.start({}, {})
+        for number in range(30):
+            add_call(writer, ask(f"question {number}"), completion())
+            if number == 3:
+                seal = read_run(out / "a").seals["wire.jsonl"]
+        assert_same(out / "a")
+    with LogFile(out / "a/grade-0001.jsonl", "grade", writer.run_id, "graded") as log:
+        log.append(Grade(now(), "late", True, wire="0" * 64 if is_cut else seal))
+    assert_same(out / "a")
+    assert summarize_set(out / "a")[0].row["lower_bound"] == is_cut

@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -128,3 +130,11 @@ def test_every_command_and_option_is_in_the_reference():
         assert f"seamtap {name}" in reference
         flags = [flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")]
         assert [flag for flag in flags if flag not in reference] == []
+
+
+def test_a_command_that_reads_starts_without_those_that_record(out):
+    make_run(out, "a")
+    script = "import sys; from seamtap.cli import main; main(['analyze', sys.argv[1]], standalone_mode=False); "
+    script += "assert not {'seamtap.proxy', 'seamtap.harness', 'seamtap.analyze.audit'} & sys.modules.keys(); "
+    script += "assert {'proxy', 'record', 'check'} <= main.commands.keys()"
+    subprocess.run([sys.executable, "-c", script, out], check=True)

@@ -141,3 +141,12 @@ def test_a_current_index_is_read_without_loading_sqlite_utils(out):
     script = "import sys, seamtap.cli as cli; cli.main(['runs', sys.argv[1]], standalone_mode=False); "
     script += "assert 'sqlite_utils' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, out], check=True)
+
+
+def test_a_calls_edits_are_json(proxied, out):
+    client = proxied()
+    client.post(ask())
+    client.post(ask(stream=True))
+    index.refresh(out)
+    with contextlib.closing(sqlite3.connect(out / "index.db")) as db:
+        assert db.execute("SELECT edits FROM calls ORDER BY call").fetchall() == [("[]",), ('["include_usage"]',)]

@@ -121,3 +121,26 @@ def test_a_body_too_deep_or_too_wide_to_slice_is_one_pool_entry(inside):
 )
 def test_removing_a_member_leaves_every_other_byte(text, left):
     assert jsonspans.without_member(text, "usage") == left
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        b'"tools":[{"a":1},{"b":2}],"n":LONG,"user":"other"',
+        b'"tools":[{"a":1},{"b":2}],"n":LONG0',
+        b'"tools":[{"a":1},{"b":2}],"n":LONG,"more":[{"c":3}]',
+        b'"tools":[{"a":1},{"b":2},{"c":3}],"n":LONG',
+        b'"tools":[{"a":1},{"b":3}],"n":LONG',
+        b'"tools":[{"a":1},{"b":2}],"n":LONG,"n":1',
+        b'"tools":[{"a":1},{"b":2}],"n":LONG,"user":"\xff"',
+    ],
+)
+def test_what_follows_a_history_is_stored_alike_whether_or_not_it_was_seen_before(later):
+    usual = b'"tools":[{"a":1},{"b":2}],"n":LONG,"user":"u"'
+    bodies = [
+        b'{"messages":[{"m":0}%b],%b}' % (b',{"m":1}' * turn, rest.replace(b"LONG", b"1" * 200))
+        for turn, rest in enumerate([usual, usual, later, later, usual])
+    ]
+    stored, blobs = store_all(bodies)
+    assert (stored, blobs) == store_all(bodies, StemCache(max_stems=0))
+    assert [rebuild(body, blobs) for body, _ in stored] == bodies

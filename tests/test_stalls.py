@@ -363,3 +363,18 @@ def test_putting_failures_off_changes_no_stall(out, monkeypatch):
     monkeypatch.setattr(thrashing, "_MOST_UNREAD", 0)
     assert list(map(found, runs)) == late
     assert 5 < sum(any(stall[0] == "thrashing" for stall in each) for each in late) < 30
+
+
+@pytest.mark.parametrize("counter", ["[{n}/50 steps, no error]", "Failures left: v{n} of the budget"])
+def test_a_counter_that_names_a_failure_does_not_hide_thrashing(out, counter):
+    script = rounds(9, lambda n: f"FAILED test_a\n{counter.format(n=n)}")
+    assert [kind for kind, _, _ in stalls(out, script)] == ["thrashing"]
+
+
+@pytest.mark.parametrize("padding", ["", "x" * 700])
+def test_results_that_start_alike_are_told_apart_by_the_rest(out, padding):
+    def looking(ending):
+        return each(4, lambda agent, n: agent.do("look", {}, f"took {n}s {padding}" + "(a)\n" * 20 + ending(n)))
+
+    assert stalls(out, looking(lambda n: "!" * n), name="new") == []
+    assert stalls(out, looking(lambda n: "!" * bool(n))) == [("repeat", 2, 4)]

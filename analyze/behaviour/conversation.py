@@ -8,7 +8,16 @@ from msgspec import Struct
 from seamtap.analyze.behaviour.media import media_name, unmarked
 from seamtap.recordings.blobs import unpack
 from seamtap.recordings.dialects.responses import call_in
-from seamtap.recordings.jsonvalues import Json, as_json_text, as_object, as_objects, as_text, parse, parse_texts, well_formed
+from seamtap.recordings.jsonvalues import (
+    Json,
+    as_json_text,
+    as_object,
+    as_objects,
+    as_text,
+    parse,
+    parse_texts,
+    well_formed,
+)
 from seamtap.recordings.reader import Call
 from seamtap.recordings.records import Blob, Slices, ToolCall
 

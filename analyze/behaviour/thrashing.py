@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 
+from seamtap.analyze.behaviour.counters import counters_masked
 from seamtap.analyze.behaviour.distinct_results import fingerprint_of
 from seamtap.analyze.behaviour.results import edges
 from seamtap.analyze.behaviour.steps import Step, without_volatile
@@ -42,7 +43,8 @@ def _named_in(said: str) -> str:
 
 def _last_words(step: Step) -> int:
     """Of the last two lines that name a failure. They tell most failures apart, in a tenth of the time."""
-    lines = filter(_NAMES_A_FAILURE.search, map(str.lower, reversed((step.result or "").split("\n"))))
+    text = counters_masked(step.result or "", step.footer_lines)
+    lines = filter(_NAMES_A_FAILURE.search, map(str.lower, reversed(text.split("\n"))))
     return hash(
         tuple([_words_in(line) if len(line) > _SHORT_LINE else _known_words(line) for line in islice(lines, 2)])
     )
