@@ -16,7 +16,7 @@ from seamtap.analyze.sets.workers import WorkerPool
 from seamtap.recordings.errors import SeamtapError
 
 _ALONE_SECONDS = 0.25  # a small set is done before workers would have started
-_MANY_ITEMS = 200
+_MANY_ITEMS = 200  # which no process gets through in that time
 
 
 def _spread(executor: Executor, function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:

@@ -15,7 +15,6 @@ from seamtap.recordings.jsonvalues import (
     as_objects,
     as_text,
     parse,
-    parse_texts,
     well_formed,
 )
 from seamtap.recordings.reader import Call
@@ -220,7 +219,7 @@ class History:
         for number in range(start, end):
             if messages[number] is None:
                 blob = self._pool[number]
-                item = parse_texts(blob if type(blob) is str else unpack(blob))
+                item = parse(blob if type(blob) is str else unpack(blob))
                 messages[number] = self._once(self.read_message(item if type(item) is dict else {}))
         if end > start:
             self._read_up_to[first] = end

@@ -36,15 +36,19 @@ def without_status(result: str) -> str:
     return result
 
 
+def is_counter(line: str, is_apart: bool) -> bool:
+    """Of a line at the edge of a result."""
+    line = line.strip()[:200]
+    return bool(_FRAMED.fullmatch(line) or _ABOUT_THE_AGENT.search(line) or (is_apart and _ABOUT_ITS_STEPS.match(line)))
+
+
 def counters_masked(result: str, footer_lines: int = 0) -> str:
     """A result of one line is the tool's own, whatever it looks like."""
     start = _last_block(result)[1]
     lines = result[:start].rstrip().split("\n")
     edges = {0, *range(max(0, len(lines) - _EDGE_LINES), len(lines))} if lines[1:] else ()
     for place in edges:
-        line = lines[place].strip()[:200]
-        is_apart = place > 1 and not lines[place - 1].strip(" -=*#")
-        if _FRAMED.fullmatch(line) or _ABOUT_THE_AGENT.search(line) or (is_apart and _ABOUT_ITS_STEPS.match(line)):
+        if is_counter(lines[place], is_apart=place > 1 and not lines[place - 1].strip(" -=*#")):
             lines[place] = NUMBER.sub("#", lines[place])
     if footer_lines and start == len(result):
         lines[-footer_lines:] = [NUMBER.sub("#", line) for line in lines[-footer_lines:]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice
 
-from seamtap.analyze.behaviour.counters import counters_masked
+from seamtap.analyze.behaviour.counters import NUMBER, counters_masked, is_counter
 from seamtap.analyze.behaviour.distinct_results import fingerprint_of
 from seamtap.analyze.behaviour.results import edges
 from seamtap.analyze.behaviour.steps import Step, without_volatile
@@ -43,14 +43,16 @@ def _named_in(said: str) -> str:
 
 def _last_words(step: Step) -> int:
     """Of the last two lines that name a failure. They tell most failures apart, in a tenth of the time."""
-    text = counters_masked(step.result or "", step.footer_lines)
-    lines = filter(_NAMES_A_FAILURE.search, map(str.lower, reversed(text.split("\n"))))
-    return hash(
-        tuple([_words_in(line) if len(line) > _SHORT_LINE else _known_words(line) for line in islice(lines, 2)])
-    )
+    text = step.result or ""
+    if step.footer_lines or text.endswith(">"):  # these counters are known only by their place
+        text = counters_masked(text, step.footer_lines)
+    lines = (line for line in reversed(text.split("\n")) if _NAMES_A_FAILURE.search(line.lower()))
+    words = [_words_in(line) if len(line) > _SHORT_LINE else _known_words(line) for line in islice(lines, 2)]
+    return hash(tuple(words))
 
 
 def _words_in(line: str) -> int:
+    line = NUMBER.sub("#", line) if is_counter(line, is_apart=True) else line
     return fingerprint_of(_named_in(without_volatile(line.strip())))
 
 
