@@ -378,3 +378,39 @@ def test_results_that_start_alike_are_told_apart_by_the_rest(out, padding):
 
     assert stalls(out, looking(lambda n: "!" * n), name="new") == []
     assert stalls(out, looking(lambda n: "!" * bool(n))) == [("repeat", 2, 4)]
+
+
+@pytest.mark.parametrize(
+    "last_line",
+    [
+        "make: *** [Makefile:2: test] Error 1",
+        "make[1]: *** [check] Error 2\nmake: *** [all] Error 2",
+        "npm error Lifecycle script `test` failed with error:\nnpm error code 1",
+        "error: recipe `test` failed on line 2 with exit code 1",
+    ],
+)
+def test_a_build_tools_own_error_does_not_make_failures_alike(out, last_line):
+    assert stalls(out, rounds(18, lambda n: f"{chr(97 + n)} is wrong\n{last_line}"), name="changing") == []
+    assert [kind for kind, _, _ in stalls(out, rounds(9, lambda n: f"a is wrong\n{last_line}"))] == ["thrashing"]
+
+
+@pytest.mark.parametrize("count", ["{n} of 20 checks ok", "{n}/20 tests passed", "error: {n}/20 ok", "{n} of 20 specs"])
+def test_more_checks_that_pass_each_time_is_no_thrashing(out, count):
+    assert stalls(out, rounds(18, lambda n: count.format(n=n))) == []
+
+
+@pytest.mark.parametrize("prefix", ["req_", "msg_", "chatcmpl-", "toolu_"])
+def test_an_id_with_a_prefix_does_not_hide_thrashing(out, prefix):
+    script = rounds(9, lambda n: f"RuntimeError: request {prefix}h2{chr(103 + n)}3X0319XR5ehhSd2Qc failed")
+    assert [kind for kind, _, _ in stalls(out, script)] == ["thrashing"]
+
+
+@pytest.mark.parametrize("status", ["exit code: {}", "Exit status: {}", "Process exited with code {}"])
+@pytest.mark.parametrize(
+    "footer", ["[Step 3/100]", "\nStep 3 of 100", "You have used 3 steps.\nCwd: /repo\nKeep going."]
+)
+def test_a_footer_does_not_hide_the_exit_status_before_it(out, status, footer):
+    said = [status.format(1), status.format(0), f"{status.format(1)}\nagain\n{status.format(0)}"]
+    run = play(out, each(4, lambda agent, n: agent.do("bash", {"command": "make"}, f"widget\n{said[n % 3]}\n{footer}")))
+    steps = trace(run).steps
+    assert [steps[0].failed, steps[1].failed, steps[2].failed] == [True, False, False]

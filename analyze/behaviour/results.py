@@ -25,7 +25,9 @@ _FAILURE_IN_PROSE = re.compile(
     r"^(?:Traceback \(most recent|ERROR\b|npm ERR!|npm error|error(?:\[\w++\])?:|fatal:|panic:|E {3}|make.{0,5}: \*{3})"
     rf"|^[\w.]{{0,80}}(?:Error|Exception)(?::|$)|\d:? error\b|\berror TS\d|Segmentation fault|{_COUNT}errors?\b"
     rf"|No such file or directory|FullyQualifiedErrorId|{_NEVER_STARTED.pattern}"
-    r"|^(?:Terminated|Killed)$|^\+{3,200}+ Timeout \+{3}|^(?i:exit|rc)(?: code)? ?[=:] ?[1-9]\d{0,2}\Z",
+    r"|^(?:Terminated|Killed)$|^\+{3,200}+ Timeout \+{3}"
+    r"|^(?i:(?:exit|rc)(?: code| status)? ?[=:]|(?:command|process) exited with (?:code|status)) ?[1-9]\d{0,2}"
+    r"(?:\n(?!.{0,9}(?i:exit|rc\b)).{0,80}){0,4}\Z",  # a harness may add a few lines
     re.M,
 )
 _COMPLAINT = re.compile(

@@ -15,7 +15,7 @@ __all__ = ["Step", "unwrap"]
 
 # What differs between two runs of the same action, and says nothing.
 _VOLATILE = re.compile(
-    r"\b(?=[\da-gjprst])"  # the first letters of all that follows, which halves the time
+    r"\b(?=[\da-gjmprst])"  # the first letters of all that follows, which halves the time
     r"(?:0x[0-9a-f]{6,}"
     r"|\d[\d.,]{0,20} ?(?:[mµun]?s|secs?|seconds?|milliseconds?|min)\b|\d{1,9}m[\d.]{1,9}s"
     r"|\d{4}-\d\d-\d\d[t ]\d\d:\d\d[\d:.,+z-]*|\d\d?:\d\d:\d\d[\d.,]*"
@@ -23,6 +23,7 @@ _VOLATILE = re.compile(
     r"|(?:p?g?pid|pgid|seed|(?:chunk|process|session|request|trace|job|run|call)[ _-]?id"
     r"|elapsed|duration\w{0,20}|timestamp)"
     r"\W{1,4}[\w.-]{0,40}\d[\w.-]*"
+    r"|(?:req|resp|run|call|chatcmpl|cmpl|toolu|msg|job|sess|task|trace|txn)[_-](?=[a-z]{0,60}\d)[a-z\d]{12,}"
     r"|tmp/?[\w-]{6,}|pytest-\d+)",
     re.I,
 )

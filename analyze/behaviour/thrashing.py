@@ -13,10 +13,15 @@ from seamtap.analyze.behaviour.steps import Step, without_volatile
 
 _NAME_A_FAILURE = ("error", "exception", "fail", "assert", "panic", "fatal", "expected", "not ok", "timed out")
 _NAMES_A_FAILURE = re.compile("|".join(_NAME_A_FAILURE))
-_IN_A_COUNT = ("fail", "pass", "error", "run")
+_IN_A_COUNT = ("fail", "pass", "error", "run", " of ", "/")
 _COUNT_OF_TESTS = re.compile(
-    r"(?<![\w.])\d++ (?:tests? )?(?:fail|pass|error)\w*|(?:failures|errors|run)[=:] ?\d+", re.I
+    r"(?<![\w.])\d++ (?:tests? )?(?:fail|pass|error)\w*|(?:failures|errors|run)[=:] ?\d+"
+    r"|(?<![\w.])\d++(?: of |/)\d++ (?:test|check|case|spec|pass|ok)\w*",
+    re.I,
 )
+# A build tool says the same whatever the program that it ran has said.
+_BUILD_TOOLS = r"g?make.{0,5}: \*{3}|npm (?:ERR!|error)|error Command failed|ELIFECYCLE|error: recipe |task: Failed"
+_PASSES_IT_ON = re.compile(rf"(?:(?:{_BUILD_TOOLS}).*+\n?)++")
 # Edits move lines and change values. A number inside a name, as in test_3, says which thing failed.
 _LOOSE_NUMBER = re.compile(r"(?<![\w.\[])\d[\d.]*+")
 _FAILURES = 3  # an agent may swing between this many; one more is progress
@@ -62,7 +67,8 @@ _known_words = lru_cache(maxsize=1024)(_words_in)
 def failure_in(step: Step) -> tuple[int, bool]:
     """A fingerprint of what failed, and whether the result names it and does not only count it."""
     text = edges(step.stable_result or "")
-    said = _lines_with(_NAME_A_FAILURE, text) or "\n".join(map(str.strip, text.split("\n")))
+    if not (said := _lines_with(_NAME_A_FAILURE, text)) or _PASSES_IT_ON.fullmatch(said):
+        said = "\n".join(map(str.strip, text.split("\n")))
     named, counts = _named_in(said), _COUNT_OF_TESTS.findall(_lines_with(_IN_A_COUNT, text))
     return fingerprint_of(f"{_last_words(step)}{counts}{named}"), bool(_WORD.search(named))
 
