@@ -181,11 +181,11 @@ def _after_stalls(calls: list[Call], behaviour: Trace, is_by_thread: bool) -> li
             thread = stall.steps[0].thread * is_by_thread
             stops[thread] = min(stall.stop_at, stops.get(thread, stall.stop_at))
 
-    if not stops:
-        return []
-    turns = behaviour.turns if is_by_thread else {}
-    threads = {number: turn.thread.number for number, turn in turns.items()}
-    return [call for call in calls if (number := call.request.call) >= stops.get(threads.get(number, 0), math.inf)]
+    def stop_of(call: Call) -> float:
+        turn = behaviour.turns.get(call.number)
+        return stops.get(turn.thread.number * is_by_thread if turn else 0, math.inf)
+
+    return [call for call in calls if call.number >= stop_of(call)] if stops else []
 
 
 def _spend(spending: list[Spending]) -> dict[str, Spend]:

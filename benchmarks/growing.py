@@ -18,7 +18,7 @@ from seamtap.recordings import index
 from seamtap.recordings.writer import RunWriter
 
 CALLS, ROUNDS, CALLS_A_TASK = 20_000, 10, 100
-INDEXED = "once the proxy has indexed it"
+INDEXED, UNINDEXED = "once the proxy has indexed it", "before the proxy has indexed it"
 
 
 def endless_calls() -> Iterator[tuple[list[msgspec.Raw], Turn]]:
@@ -30,14 +30,15 @@ def endless_calls() -> Iterator[tuple[list[msgspec.Raw], Turn]]:
 
 def main() -> None:
     report, whole = Report(), []
-    new: dict[str, list[float]] = {INDEXED: [], "before the proxy has indexed it": []}
+    new: dict[str, list[float]] = {INDEXED: [], UNINDEXED: []}
     with tempfile.TemporaryDirectory() as scratch, RunWriter(root := Path(scratch, "runs"), "long") as writer:
         writer.start({}, {})
         analyze = ("-m", "seamtap", "analyze", root, "--format", "json")
         for number, (history, turn) in enumerate(itertools.islice(endless_calls(), CALLS + ROUNDS), 1):
             write_call(writer, "chat", history, turn, number % 2 == 0)
+            when = UNINDEXED if number % 2 else INDEXED
             if number >= CALLS:
-                if number % 2 == 0:
+                if when == INDEXED:
                     index.refresh(root)
                 kept = timed(*analyze, cache=f"{scratch}/kept")
             if number > CALLS:
@@ -46,7 +47,7 @@ def main() -> None:
                 if fresh.output != kept.output:
                     raise SystemExit("analyze gave other rows from what it had kept")
                 whole.append(fresh.seconds)
-                list(new.values())[number % 2].append(kept.seconds)
+                new[when].append(kept.seconds)
     rows = [
         {
             "one new call": when,

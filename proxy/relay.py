@@ -126,8 +126,7 @@ class Relay:
         if cut and not is_listing:
             await self._route(run, call, cut, headers)
         try:
-            is_budgeted = self.settings.budget.counts_tokens or (user and user.daily_tokens is not None)
-            if is_budgeted and cut and request.api != "other" and not call.refusal:
+            if cut and request.api != "other" and not call.refusal:
                 await self._reserve(run, call, cut)
             is_slow = is_large or self.settings.seams.are_slow or self._playback is not None
             await run.write(partial(self._admit, run, call, cut), is_slow, self.log.warn)
@@ -175,11 +174,14 @@ class Relay:
     async def _reserve(self, run: LiveRun, call: Sent, cut: _Cut) -> None:
         """So that calls which come at once overshoot a budget by no more than one of them."""
         budget, user, spent = self.settings.budget, call.caller.user, self.people.spent
+        has_daily_budget = user and user.daily_tokens is not None
+        if not (budget.counts_tokens or has_daily_budget):
+            return
         estimate = partial(budgets.most_usage, cut.plain, cut.members)
         most = await off_the_loop(estimate) if len(cut.plain) > LARGE_BYTES else estimate()
         if budget.counts_tokens:
             await run.reserve(call, most, budget)
-        if user and user.daily_tokens is not None:
+        if user and has_daily_budget:
             reservations = self.people.accounts[user.name].reservations
             await reservations.take(call, most, lambda reserved: spent(user, reserved) and not spent(user))
 

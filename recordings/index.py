@@ -120,7 +120,7 @@ def _refresh(root: Path, runs: Iterable[str] | None) -> list[str]:
 
 
 class _Index:
-    """sqlite-utils keeps the schema and the rows. Finding that none is needed takes only a few queries."""
+    """sqlite-utils makes every change but adding calls. Finding that none is needed takes only a few queries."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._query, self._connection = connection.execute, connection

@@ -74,8 +74,7 @@ class Call:
     @property
     def is_spend(self) -> bool:
         """Whether it is a model call that a server was sent."""
-        request, response = self.request, self.response
-        return request.api != "other" and not request.replayed and (response is None or response.outcome != "refused")
+        return self.is_model_call and not self.request.replayed
 
     @property
     def model(self) -> str | None:
@@ -169,15 +168,13 @@ class Run:
 
     def upstream_of(self, call: Call) -> str | None:
         """The server that a call was sent to."""
-        request, config = call.request, self.config
-        if request.replayed:
+        if call.request.replayed:
             return None
-        if named := (call.response and call.response.upstream) or request.upstream:
+        if named := (call.response and call.response.upstream) or call.request.upstream:
             return named
-        for start in reversed(self.starts) if request.time and len(self.starts) > 1 else ():
-            if request.time and start.time <= request.time:
-                config = start.config
-                break
+        sent, config = call.request.time, self.config
+        if sent and len(self.starts) > 1:
+            config = next((each.config for each in reversed(self.starts) if each.time <= sent), config)
         return None if "upstreams" in config or call.outcome == "refused" else as_text(config.get("upstream")) or None
 
     @property

@@ -227,7 +227,7 @@ def _response(call: Call, api: Api, allowance: Allowance, version: int) -> Itera
         elif meter.is_stream and api in SHORTCUTS and (events := SHORTCUTS[api](body)):
             for event in events:
                 meter.dialect.read_event(event)
-            if not _fields(meter, response):
+            if not _mismatches(meter, response):
                 return
             meter = new_meter()
         meter.feed(body)
@@ -238,13 +238,12 @@ def _response(call: Call, api: Api, allowance: Allowance, version: int) -> Itera
     if response.settles:
         counts = background_counts(body, response.status, response.headers, response.end)
         yield from ((name, getattr(response, name), value) for name, value in counts.items())
-        yield from (field for field in _fields(meter, response) if field[0] not in counts)
+        yield from (field for field in _mismatches(meter, response) if field[0] not in counts)
     else:
-        yield from _fields(meter, response)
+        yield from _mismatches(meter, response)
 
 
-def _fields(meter: Meter, response: Response) -> list[_Field]:
-    """Those that differ."""
+def _mismatches(meter: Meter, response: Response) -> list[_Field]:
     derived = meter.fields(response.end)
     del derived["meter"]
     return [(name, stored, value) for name, value in derived.items() if (stored := getattr(response, name)) != value]

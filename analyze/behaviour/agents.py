@@ -131,11 +131,11 @@ STILL_RUNNING_WORDS = (
     "pending",
     "queued",
     "progress",
-    "t ready",
+    "t ready",  # after "not" or "yet"
     "t finished",
     "t done",
-    "rcreating",
-    "dinitializing",
+    "containercreating",
+    "podinitializing",
     "terminating",
 )
 CONTEXT_OVERFLOW = re.compile(

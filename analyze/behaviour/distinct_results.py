@@ -18,7 +18,7 @@ def fingerprint(data: bytes) -> int:
 
 
 def fingerprint_of(text: str) -> int:
-    return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"))
+    return fingerprint(text.encode("utf-8", "surrogatepass"))
 
 
 def _masked(step: Step) -> int:

@@ -45,7 +45,7 @@ class Work:
     def __init__(self, run: Run, steps: Sequence[Step]) -> None:
         self.steps, self.patch, self.reference = steps, run.patch, reference_files(run)
         self._own: dict[str, bool] = {}  # by name, whether the agent made the file and did not find it
-        self._edits = [step for step in steps if step.kind == "edit" and not step.rejected]
+        self._edits = [step for step in steps if step.is_edit]
         self._edited = dict.fromkeys(path for step in self._edits for path in step.files)
         effects = [step.action.effect for step in steps]
         self._were_run = {_name(path) for effect in effects if effect.scripts for path in effect.scripts}

@@ -145,7 +145,7 @@ def _spending(run: Run, behaviour: Trace, totals: RunTotals) -> list[Spending]:
         request = call.request
         if call.is_spend:
             quarter = quarter_of(request.time) if request.time else None
-            groups[quarter, call.model, behaviour.roles.get(request.call), run.upstream_of(call)].append(call)
+            groups[quarter, call.model, behaviour.role_of(request.call), run.upstream_of(call)].append(call)
         if call.response and call.response.settles:
             fetched[call.response.settles].append(call.response)
     return [_summed(group, calls, fetched) for group, calls in groups.items()]

@@ -67,8 +67,8 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 def condensed(body: bytes) -> list[ServerEvent] | None:
     """Each stretch of chunks that only add to one text becomes its last chunk, with all of that text."""
-    lines = _lines_of(body)
-    data, is_done = lines[0 : -2 if body.endswith(_END) else None : 2], body.endswith(_END)
+    lines, is_done = _lines_of(body), body.endswith(_END)
+    data = lines[0 : -2 if is_done else None : 2]
     if not data or len(data) + is_done != lines[1::2].count(b"\n") or len(lines) % 2:
         return None
     try:
