@@ -38,8 +38,8 @@ _RUNS += ["refused_calls", "lower_bound", "resolved", "exit_code"]
 _UNANSWERED = response_columns(None)
 # Later columns come last, so that `SELECT *` keeps its order.
 _CALLS = sorted([*RequestColumns.__annotations__, *_UNANSWERED], key="source".__eq__)
-_INSERT_CALL = f"INSERT OR REPLACE INTO calls ({', '.join(_CALLS)}) VALUES ({', '.join('?' * len(_CALLS))})"
-_values_of = itemgetter(*_CALLS)
+_KEYS = {"runs": _RUNS, "calls": _CALLS, "progress": ["run", "state"]}
+_ANSWER = f"UPDATE calls SET {', '.join(f'{key} = :{key}' for key in _UNANSWERED)} WHERE run = :run AND call = :call"
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
@@ -59,7 +59,7 @@ _decode_progress = msgspec.json.Decoder(_Progress).decode
 
 
 def load_sqlite_utils() -> Any:
-    """It imports numpy, and pandas if that is installed, so it is loaded only when there is something to write."""
+    """It imports numpy, and pandas if that is installed, so it is loaded only when it is needed."""
     import sqlite_utils
 
     return sqlite_utils
@@ -97,7 +97,7 @@ def _refresh(root: Path, runs: Iterable[str] | None) -> list[str]:
     path = root / names.INDEX
     if not path.exists():
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600))
-    if runs is not None or not path.stat().st_size:
+    if not path.stat().st_size:
         load_sqlite_utils()  # it will be needed, and takes longer to load than other writers wait for the lock
     with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as connection:
         connection.execute("PRAGMA page_size = 1024")  # rows are short, and a set of one run stays small
@@ -120,7 +120,7 @@ def _refresh(root: Path, runs: Iterable[str] | None) -> list[str]:
 
 
 class _Index:
-    """sqlite-utils makes every change but adding calls. Finding that none is needed takes only a few queries."""
+    """sqlite-utils makes the tables and removes runs. It takes too long to load for a run that has only grown."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._query, self._connection = connection.execute, connection
@@ -156,7 +156,7 @@ class _Index:
         return _decode_progress(str(row[0])) if row else _Progress()
 
     def forget(self, run: str) -> None:
-        for table in ("runs", "calls", "progress"):
+        for table in _KEYS:
             self._db[table].delete_where("run = ?", [run])
 
     def catch_up(self, folder: Path) -> None:
@@ -182,18 +182,20 @@ class _Index:
             elif isinstance(record, Response) and record.call in rows:
                 rows[record.call] |= response_columns(record)
             elif isinstance(record, Response) and record.call <= progress.last_call:
-                self._db["calls"].upsert(
-                    {"run": name, "call": record.call, **response_columns(record)}, pk=("run", "call")
-                )
+                self._query(_ANSWER, {"run": name, "call": record.call, **response_columns(record)})
         progress.files = files
-        # `insert_all` looks at each value in turn, which would double what the index costs a proxy.
-        self._connection.executemany(_INSERT_CALL, map(_values_of, rows.values()))
+        self._put("calls", rows.values())
         progress.has_calls_in_flight = is_live and bool(progress.tally.unanswered - progress.tally.lost)
         lost = "UPDATE calls SET outcome = 'lost' WHERE run = ? AND outcome = 'in_flight' AND call BETWEEN ? AND ?"
         for span in [(call, call) for call in progress.tally.lost] if is_live else [(1, progress.last_call)]:
-            self._db.execute(lost, [name, *span])
-        self._db["runs"].insert(_run_row(folder, progress), replace=True)
-        self._db["progress"].insert({"run": name, "state": msgspec.json.encode(progress).decode()}, replace=True)
+            self._query(lost, [name, *span])
+        self._put("runs", [_run_row(folder, progress)])
+        self._put("progress", [{"run": name, "state": msgspec.json.encode(progress).decode()}])
+
+    def _put(self, table: str, rows: Iterable[Row]) -> None:
+        keys = _KEYS[table]
+        statement = f"INSERT OR REPLACE INTO {table} ({', '.join(keys)}) VALUES ({', '.join('?' * len(keys))})"
+        self._connection.executemany(statement, map(itemgetter(*keys), rows))
 
 
 def _run_row(folder: Path, progress: _Progress) -> Row:
@@ -201,7 +203,8 @@ def _run_row(folder: Path, progress: _Progress) -> Row:
     if (graded := {each.wire for each in run.grades if each.wire}) != progress.graded:  # so a long run is read once
         progress.graded, progress.is_cut = graded, bool(graded - {progress.position.chain}) and read_run(folder).is_cut
     row = picked(run_columns(run, progress.tally), _RUNS)
-    return row | {"lower_bound": row["lower_bound"] or progress.is_cut}
+    labels = json.dumps(row["labels"], ensure_ascii=False)
+    return row | {"labels": labels, "lower_bound": row["lower_bound"] or progress.is_cut}
 
 
 def _only_grew(wire: Path, progress: _Progress, files: dict[str, tuple[int, int]]) -> bool:

@@ -10,7 +10,7 @@ from seamtap.recordings.dialects import METER_VERSION, dialect_for
 from seamtap.recordings.dialects.condensing import condensed
 from seamtap.recordings.jsonspans import Member, member_value
 from seamtap.recordings.jsonvalues import as_text, well_formed
-from seamtap.recordings.records import MAX_BODY_BYTES, Api, Ending, Outcome, Request
+from seamtap.recordings.records import MAX_BODY_BYTES, Api, Ending, Outcome, Request, Response
 from seamtap.recordings.sse import EventSplitter, ServerEvent
 
 _MAX_ERROR_BYTES = 2000
@@ -51,12 +51,12 @@ class Meter:
         if not self.is_stream:
             self._plain.append(data)
             return []
-        return self._read(self._splitter.feed(data))
+        return self.read(self._splitter.feed(data))
 
     def skip(self, data: bytes) -> None:
         """As `feed`, for whole events that nobody needs one by one."""
         if self._api == "chat" and self.dialect.model and self.is_between_events and (events := condensed(data)):
-            self._read(events)
+            self.read(events)
         else:
             self.feed(data)
 
@@ -67,18 +67,19 @@ class Meter:
     def flush(self) -> list[ServerEvent]:
         """No more bytes will come."""
         if self.is_stream:
-            return self._read(self._splitter.flush())
+            return self.read(self._splitter.flush())
         body, self._plain = b"".join(self._plain), []
         if body.lstrip().startswith((b"data:", b"event:")):  # a stream under another content type
             self.is_stream = True
-            self._read(self._splitter.feed(body) + self._splitter.flush())
+            self.read(self._splitter.feed(body) + self._splitter.flush())
         elif body:
             self.dialect.read_plain(body)
         if self._failed and self.dialect.error is None:
             self.dialect.error = body[:_MAX_ERROR_BYTES].decode(errors="replace").strip() or None
         return []
 
-    def _read(self, events: list[ServerEvent]) -> list[ServerEvent]:
+    def read(self, events: list[ServerEvent]) -> list[ServerEvent]:
+        """Take whole events, in place of their bytes."""
         for event in events:
             self.dialect.read_event(event)
         return events
@@ -121,6 +122,12 @@ class Meter:
             "pending": dialect.pending,
             "error": dialect.error and well_formed(dialect.error[:_MAX_ERROR_BYTES]),
         }
+
+    def mismatches(self, response: Response) -> list[tuple[str, object, object]]:
+        """Each field that the record has otherwise: its name, the stored value and this meter's."""
+        derived = self.fields(response.end)
+        del derived["meter"]
+        return [(name, had, value) for name, value in derived.items() if (had := getattr(response, name)) != value]
 
 
 def settled_by(request: Request, pending: Mapping[str, int]) -> int | None:

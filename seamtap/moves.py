@@ -77,6 +77,8 @@ MOVES = {
     "analyze.audit.claims:rows_of": "analyze.audit.metrics:rows_of",
     "analyze.audit.claims:figure": "analyze.audit.metrics:figure",
     "analyze.audit.claims:rests_on": "analyze.audit.metrics:rests_on",
+    "analyze.audit.rederiving:MAX_UNPACKING": "analyze.audit.allowance:MAX_UNPACKING",
+    "analyze.audit.rederiving:MAX_HASHING": "analyze.audit.allowance:MAX_HASHING",
     "analyze.audit:PathLike": "analyze.audit.reading:PathLike",
 }
 _HAVE_OLD_NAMES = {old.partition(":")[0] for old in MOVES if ":" in old}

@@ -2,71 +2,26 @@
 
 import hashlib
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from seamtap.analyze.audit.allowance import Allowance, Bomb
+from seamtap.analyze.audit.confirming import confirmed_responses
 from seamtap.analyze.facts.seams import NOT_SEAMS
 from seamtap.recordings import jsonspans
-from seamtap.recordings.blobs import blocks_of
-from seamtap.recordings.codings import decode_body, is_identity
+from seamtap.recordings.codings import is_identity
 from seamtap.recordings.dialects import METER_VERSION, METERS, api_of
-from seamtap.recordings.dialects.condensing import SHORTCUTS
-from seamtap.recordings.errors import DamagedRecording, SeamtapError, TooLarge
+from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.meter import Meter, background_counts, request_fields, settled_by
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import MAX_BODY_BYTES, Api, Blob, Body, Request, Response
+from seamtap.recordings.records import Api, Blob, Body, Request
 
-# A few kilobytes can describe gigabytes. A run may unpack to, and have hashed, this many times its files' size.
-MAX_UNPACKING = 200
-MAX_HASHING = 5000
-_FREE_BYTES = 300 << 20
-_SUSPECT_RATIO = 100
 _MAX_CHECKPOINTS = 10_000
 _FEW_BYTES = 4096  # these are hashed sooner than a checkpoint is kept
 _Field = tuple[str, object, object]  # its name, and its value as stored and as derived
-
-
-class Bomb(TooLarge):
-    pass
-
-
-class Allowance:
-    def __init__(self, run: Run, stored_bytes: int | None) -> None:
-        self._folder = run.folder
-        size = float("inf") if stored_bytes is None else stored_bytes
-        self._unpacking, self._hashing = _FREE_BYTES + MAX_UNPACKING * size, _FREE_BYTES + MAX_HASHING * size
-
-    def spend(self, unpacked: int = 0, hashed: int = 0) -> None:
-        self._unpacking -= unpacked
-        self._hashing -= hashed
-        if self._unpacking < 0 or self._hashing < 0:
-            raise Bomb(f"{self._folder} unpacks to far more than a recording of its size could: it is a bomb")
-
-    def unpack(self, blob: Blob) -> bytes:
-        if isinstance(blob, str):
-            return blob.encode()
-        blocks, size = [], 0
-        for block in blocks_of(blob):
-            size += len(block)
-            self._spend_on(block, size > _SUSPECT_RATIO * len(blob.gzip))
-            blocks.append(block)
-        return b"".join(blocks)
-
-    def decode(self, body: bytes, coding: str) -> bytes:
-        try:
-            decoded = decode_body(body, coding, MAX_BODY_BYTES)
-        except TooLarge:
-            self.spend(MAX_BODY_BYTES)
-            raise
-        self._spend_on(decoded, len(decoded) > _SUSPECT_RATIO * len(body))
-        return decoded
-
-    def _spend_on(self, data: bytes, is_suspect: bool) -> None:
-        # Each event and each JSON value costs far more to parse than its bytes.
-        self.spend(len(data) + (sum(map(data.count, b"\n\r,[")) * 50 if is_suspect else 0))
 
 
 class _Bodies:
@@ -136,7 +91,7 @@ def discrepancies(run: Run, stored_bytes: int | None = None) -> Iterator[Discrep
         yield Discrepancy("contradiction", 1, f"in its pool or patch, {error}")
         return
     pending: dict[str, int] = {}
-    for call in run.calls:
+    for call, is_confirmed in confirmed_responses(run.calls, Allowance(run, stored_bytes)):
         request, answer_line = call.request, call.response_line or call.line
         if call.response and call.response.pending:
             pending[call.response.pending] = call.number
@@ -146,12 +101,12 @@ def discrepancies(run: Run, stored_bytes: int | None = None) -> Iterator[Discrep
         if version not in METERS:
             yield Discrepancy("unknown_meter", answer_line, f"call {call.number} states version {version} of the meter")
             continue
-        for line, fields in (
-            (call.line, _request(call, bodies, allowance, version)),
-            (answer_line, _response(call, request.api, allowance, version)),
-        ):
-            for what in _differing(call, fields, "its body gives"):
-                yield Discrepancy("contradiction", line, what)
+        for what in _differing(call, _request(call, bodies, allowance, version), "its body gives"):
+            yield Discrepancy("contradiction", call.line, what)
+        if is_confirmed:
+            continue
+        for what in _differing(call, _response(call, request.api, allowance, version), "its body gives"):
+            yield Discrepancy("contradiction", answer_line, what)
         if version != METER_VERSION:
             api = api_of(request.method, request.path)
             today = chain([("api", request.api, api)], _response(call, api, rereading, METER_VERSION))
@@ -218,18 +173,11 @@ def _request(call: Call, bodies: _Bodies, allowance: Allowance, version: int) ->
 def _response(call: Call, api: Api, allowance: Allowance, version: int) -> Iterator[_Field]:
     if (response := call.response) is None:
         return
-    new_meter = partial(Meter, api, response.status, response.headers, version=version)
-    meter, body = new_meter(), b""
+    meter, body = Meter(api, response.status, response.headers, version=version), b""
     try:
         body = allowance.unpack(response.body)
         if not is_identity(coding := response.headers.get("content-encoding", "")):
             allowance.decode(body, coding)
-        elif meter.is_stream and api in SHORTCUTS and (events := SHORTCUTS[api](body)):
-            for event in events:
-                meter.dialect.read_event(event)
-            if not _mismatches(meter, response):
-                return
-            meter = new_meter()
         meter.feed(body)
     except SeamtapError as error:
         if response.end != "too_large" or isinstance(error, Bomb):
@@ -238,15 +186,9 @@ def _response(call: Call, api: Api, allowance: Allowance, version: int) -> Itera
     if response.settles:
         counts = background_counts(body, response.status, response.headers, response.end)
         yield from ((name, getattr(response, name), value) for name, value in counts.items())
-        yield from (field for field in _mismatches(meter, response) if field[0] not in counts)
+        yield from (field for field in meter.mismatches(response) if field[0] not in counts)
     else:
-        yield from _mismatches(meter, response)
-
-
-def _mismatches(meter: Meter, response: Response) -> list[_Field]:
-    derived = meter.fields(response.end)
-    del derived["meter"]
-    return [(name, stored, value) for name, value in derived.items() if (stored := getattr(response, name)) != value]
+        yield from meter.mismatches(response)
 
 
 def _brief(value: object) -> str:

@@ -8,7 +8,7 @@ read in a chunk, other than its text, must keep that chunk from being merged.
 import contextlib
 from io import BytesIO
 from itertools import groupby, repeat
-from operator import itemgetter
+from operator import eq
 from typing import Any
 
 import msgspec
@@ -19,7 +19,6 @@ from seamtap.recordings.sse import ServerEvent, read_event
 
 _END = b"\n\ndata: [DONE]\n\n"
 _MAX_BYTES = 32 << 20
-_AFTER_LABEL = itemgetter(slice(len("data: "), None))
 
 
 class _Function(Struct, gc=False):
@@ -38,7 +37,7 @@ class _Delta(Struct, gc=False, forbid_unknown_fields=True):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: tuple[_Call, ...] | None = None
+    tool_calls: list[_Call] | None = None
     refusal: None = None
 
 
@@ -56,7 +55,7 @@ class _Usage(Struct, gc=False):
 
 
 class _Chunk(Struct, gc=False):
-    choices: tuple[_Choice, ...]
+    choices: list[_Choice]
     usage: _Usage | None = None
     error: None = None
     x_groq: None = None
@@ -101,9 +100,10 @@ def _event_of(data: bytes, name: bytes = b"") -> ServerEvent:
 
 
 def _objects_in(data: list[bytes]) -> list[bytes]:
-    if not all(map(bytes.startswith, data, repeat(b"data: {"))):
+    objects = list(map(bytes.removeprefix, data, repeat(b"data: ")))
+    if any(map(eq, objects, data)):  # a line had no label
         raise ValueError
-    return list(map(_AFTER_LABEL, data))
+    return objects
 
 
 def _additions(chunks: list[_Chunk]) -> tuple[list[tuple[str | int, int, bool] | None], list[str]]:
