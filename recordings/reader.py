@@ -58,6 +58,18 @@ class Call:
     late: list[Blob] = field(default_factory=list)
     is_in_flight: bool = False
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """A bookmark has thousands. Made by their constructor, they load and are read faster."""
+        return type(self), (
+            self.request,
+            self.pool,
+            self.line,
+            self.response,
+            self.response_line,
+            self.late,
+            self.is_in_flight,
+        )
+
     @property
     def number(self) -> int:
         return self.request.call
@@ -69,7 +81,7 @@ class Call:
     @property
     def is_model_call(self) -> bool:
         """Whether it was passed on to one of the metered APIs, of a server or of a recording."""
-        return self.request.api != "other" and self.outcome != "refused"
+        return self.request.api != "other" and not (self.response and self.response.outcome == "refused")
 
     @property
     def is_spend(self) -> bool:

@@ -135,12 +135,14 @@ def test_a_proxy_is_indexed_by_a_process_that_comes_back_and_ends_with_it(upstre
         eventually(lambda: not is_running(second))
 
 
-def test_a_current_index_is_read_without_loading_sqlite_utils(out):
-    make_run(out, "a")
+def test_a_grown_run_is_indexed_without_loading_sqlite_utils(out):
+    make_run(out, "a", team="é")
     index.refresh(out)
+    make_run(out, "a", team="é")
     script = "import sys, seamtap.cli as cli; cli.main(['runs', sys.argv[1]], standalone_mode=False); "
     script += "assert 'sqlite_utils' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, out], check=True)
+    assert query(out, "SELECT calls, json_extract(labels, '$.team') AS team FROM runs") == [{"calls": 2, "team": "é"}]
 
 
 def test_a_calls_edits_are_json(proxied, out):

@@ -1,6 +1,8 @@
 """What makes a large set quick must never change a row: the cache, the workers, and the shortcut through streams."""
 
+import dataclasses
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -11,15 +13,17 @@ from benchmarks.paper_set import generate
 from seamtap import pools
 from seamtap.analyze import sets
 from seamtap.analyze.audit import check, publish
+from seamtap.analyze.audit.rederiving import contradictions
 from seamtap.analyze.behaviour.stalls import Thresholds
 from seamtap.analyze.sets import cache
 from seamtap.analyze.summary import summarize
 from seamtap.recordings import DamagedRecording, RecordingSet
 from seamtap.recordings.dialects.condensing import condensed
 from seamtap.recordings.meter import Meter
+from seamtap.recordings.reader import Call
 from seamtap.recordings.writer import RunWriter
 from tests.builders import make_run, reseal
-from tests.support import DONE, LLAMA, VLLM, event, rows, seamtap, usage
+from tests.support import DONE, LLAMA, VLLM, delta, event, rows, seamtap, usage
 
 
 @pytest.fixture
@@ -86,6 +90,29 @@ def test_check_never_touches_the_cache_and_a_broken_one_changes_no_row(out, tmp_
     assert rows("runs", out) == first
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
     assert rows("runs", out) == first
+
+
+def test_a_false_field_is_found_in_any_call_of_a_long_run(out):
+    generate(out, 8, 130)  # each API, streamed and whole
+    for run in RecordingSet(out):
+        assert not list(contradictions(run))
+        forged = [run.call(each) for each in (1, 63, 64, 65, 128, 129, 130)]
+        for call in forged[::2]:
+            call.response.completion_tokens -= 1
+        for call in forged[1::2]:
+            call.response.reply[0].text += "."
+        assert [line for line, _ in contradictions(run)] == [call.response_line for call in forged]
+
+
+def test_a_pickled_call_keeps_every_field():
+    call = Call(*(each.name for each in dataclasses.fields(Call)))
+    assert pickle.loads(pickle.dumps(call)) == call
+
+
+@pytest.mark.parametrize("label", [b"", b" ", b" data: ", b"id: "])
+def test_a_chunk_without_its_label_is_not_condensed_into_the_reply(label):
+    slow, quick = both_readings(delta("a") + delta("b").replace(b"data: ", label) + delta("c") + DONE)
+    assert slow["reply"][0].text == "ac" and not quick
 
 
 def both_readings(body):
