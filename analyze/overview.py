@@ -23,7 +23,7 @@ from seamtap.analyze.methods import TODAY, Methods
 from seamtap.analyze.selection import by_task, groups, label_names, outcomes, rated, require_known
 from seamtap.analyze.summary import OUTCOME_KEYS, Summary
 from seamtap.recordings.columns import Basis, Column, Unit, columns_of
-from seamtap.recordings.rows import Totals
+from seamtap.recordings.rows import CallsBound, Totals
 
 _MAX_K = 100
 _PRICED = Basis.TRAFFIC | Basis.HARNESS
@@ -48,7 +48,7 @@ class CellFigures(Resolution, Ungraded, GradedTasks, Efficiency, UngradedTokens)
     ]
 
 
-class GroupFigures(CellFigures, Totals, StalledRuns, RunFigures):
+class GroupFigures(CellFigures, Totals, StalledRuns, RunFigures, CallsBound):
     pass_at_k: Annotated[
         dict[str, float], Column(Unit.SHARE, Basis.GRADES, "For each k, the chance that one of k runs resolves a task.")
     ]
@@ -159,6 +159,7 @@ def figures(runs: Sequence[Summary], cluster: str | None = None, methods: Method
         "ungraded_tokens": total(run.tokens for run in ungraded) if ungraded else 0,
         "graded_lower_bound": any(run.row["lower_bound"] for run in charged),
         **merged(rows),
+        "calls_lower_bound": any(run.lacks_calls or run.row["calls"] is None for run in runs),
     }
 
 

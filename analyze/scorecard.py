@@ -138,7 +138,7 @@ def scorecard(
         wire=_wire_differences(found),
         retried=[
             {"attempt": run.name, "why": run.trial.why or "the study was interrupted"}
-            | picked(run.row, ("calls", "tokens", "lower_bound"))
+            | picked(run.row, ("calls", "tokens", "lower_bound", "calls_lower_bound"))
             for run in retried
         ],
         caveats=list(_caveats(plan, planned, len(runs) - len(planned), ungraded)),

@@ -25,7 +25,7 @@ from seamtap.recordings.columns import AnyRow, columns_of
 from seamtap.recordings.names import WIRE, is_shared
 from seamtap.recordings.reader import Call, Run, case_id
 from seamtap.recordings.replays import ReplaySource, source_of
-from seamtap.recordings.rows import RunTotals, run_columns
+from seamtap.recordings.rows import CallsBound, RunTotals, run_columns
 from seamtap.recordings.scores import ScorePart, parts_of
 
 OUTCOME_KEYS = ("failure", "ended")  # columns by which runs can be grouped, as by a label
@@ -41,7 +41,9 @@ class Spend(Struct):
     written: int = 0  # to the server's cache
 
 
-class RunRow(RunTotals, RunFigures, BehaviourColumns, ViolationColumns, GroundColumns, ActivityColumns, ReplayColumns):
+class RunRow(
+    RunTotals, RunFigures, BehaviourColumns, ViolationColumns, GroundColumns, ActivityColumns, ReplayColumns, CallsBound
+):
     pass
 
 
@@ -66,7 +68,6 @@ class Summary(Struct):
     signals: dict[Signal, bool] = {}  # those that can be judged
     replay: ReplaySource | None = None
     scores: list[ScorePart] = []  # its part in what another tool stated
-    lacks_calls: bool = False  # it is known to have made more than it has
 
     @property
     def name(self) -> str:
@@ -80,6 +81,11 @@ class Summary(Struct):
     def tokens(self) -> int | None:
         """Charged tokens: prompt plus completion."""
         return self.row["tokens"]
+
+    @property
+    def lacks_calls(self) -> bool:
+        """Whether it is known to have made more than it has."""
+        return self.row["calls_lower_bound"]
 
     @property
     def cost(self) -> float | None:
@@ -139,6 +145,7 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         **ground_columns(run),
         **activity_columns(run, behaviour, signals),
         **replay_columns(run),
+        "calls_lower_bound": _lacks_calls(run, totals["calls"] or 0),
     }
     unspent = _after_stalls(calls, behaviour, is_shared(run.name) and "command" not in run.config)
     is_summed, activity = row["totals_from"] == "calls", activity_of(run, behaviour, totals)
@@ -160,7 +167,6 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         signals=signals,
         replay=source_of(run),
         scores=parts_of(run),
-        lacks_calls=_lacks_calls(run, row["calls"] or 0),
     )
 
 

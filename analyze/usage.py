@@ -15,7 +15,7 @@ from seamtap.analyze.selection import label_names, natural, require_known
 from seamtap.analyze.summary import Summary
 from seamtap.recordings.columns import Basis, Column, Unit, columns_of, picked
 from seamtap.recordings.days import QUARTER_SECONDS, quarter_of
-from seamtap.recordings.rows import ChargedTokens, GradedRun, ServerCounts, Totals
+from seamtap.recordings.rows import CallsBound, ChargedTokens, ForwardedCalls, GradedRun, ServerCounts, Totals
 from seamtap.recordings.tally import cost_in_millionths
 
 PERIODS: dict[str, Callable[[date], str]] = {
@@ -27,9 +27,8 @@ OF_A_CALL = (*PERIODS, "model", "role", "upstream")
 _Spent = list[tuple[Summary, Spending]]
 
 
-class UsageRow(Grouped, ServerCounts, ChargedTokens):
+class UsageRow(Grouped, ServerCounts, ChargedTokens, ForwardedCalls, CallsBound):
     runs: Annotated[int, Column(Unit.COUNT, Basis.TRAFFIC, "Runs with a call in this row. A run can be in several.")]
-    calls: Annotated[int | None, Column(Unit.COUNT, Basis.TRAFFIC, "Model calls that were forwarded.")]
     cache_write_tokens: Annotated[
         int | None, Column(Unit.TOKENS, Basis.TRAFFIC, "Prompt tokens that the server wrote to its cache.")
     ]
@@ -46,7 +45,7 @@ class UsageRow(Grouped, ServerCounts, ChargedTokens):
     unpriced_models: Annotated[list[str], Column(Unit.TEXT, Basis.TRAFFIC, "With prices, the models that have none.")]
 
 
-class TopRow(GradedRun, Totals, NowColumns):
+class TopRow(GradedRun, Totals, NowColumns, CallsBound):
     recent_tokens: Annotated[
         int | None, Column(Unit.TOKENS, Basis.TRAFFIC, "Tokens in this quarter of an hour and the four before it.")
     ]
@@ -94,11 +93,12 @@ def _row(labels: dict[str, str | None], spent: _Spent, prices: Mapping[str, Pric
     prompt, completion = total(each.prompt for _, each in spent), total(each.completion for _, each in spent)
     cached, counted = total(each.cached for _, each in spent), sum(each.cache_counted for _, each in spent)
     # Calls that a file has lost, or that an import leaves out, may belong to any of their run's rows.
-    lacks_calls = any(run.row["lower_bound"] and not run.row["unmetered_calls"] for run in runs)
+    lacks_calls = any(run.lacks_calls for run in runs)
+    lacks_tokens = any(run.row["lower_bound"] and (run.lacks_calls or not run.row["unmetered_calls"]) for run in runs)
     is_partly_split = (prompt, completion) != (None, None) and any(
         each.stated_tokens and None in (each.prompt, each.completion) for _, each in spent
     )
-    is_bound = lacks_calls or is_partly_split or any(each.unmetered for _, each in spent)
+    is_bound = lacks_tokens or is_partly_split or any(each.unmetered for _, each in spent)
     costs, unpriced = [], set()
     for run, each in spent if prices else ():
         if not (
@@ -123,6 +123,7 @@ def _row(labels: dict[str, str | None], spent: _Spent, prices: Mapping[str, Pric
         "cost": math.fsum(costs) / 1e6 if costs else None,
         "cost_lower_bound": bool(prices) and (is_bound or len(costs) < len(spent)),
         "unpriced_models": sorted(unpriced),
+        "calls_lower_bound": lacks_calls or any(each.calls is None for _, each in spent),
     }
 
 

@@ -73,10 +73,25 @@ class ChargedTokens(TypedDict):
     ]
 
 
-class Totals(ServerCounts, ChargedTokens):
-    calls: Annotated[
-        int | None, Column(Unit.COUNT, Basis.TRAFFIC, "Model calls that were forwarded, whatever came of them.")
+class CallsBound(TypedDict):
+    calls_lower_bound: Annotated[
+        bool, Column(Unit.FLAG, Basis.TRAFFIC, "Whether `calls` may be too low, because some calls are not on record.")
     ]
+
+
+class ForwardedCalls(TypedDict):
+    calls: Annotated[
+        int | None,
+        Column(
+            Unit.COUNT,
+            Basis.TRAFFIC,
+            "Model calls that were forwarded, whatever came of them.",
+            bound="calls_lower_bound",
+        ),
+    ]
+
+
+class Totals(ServerCounts, ChargedTokens, ForwardedCalls):
     unmetered_calls: Annotated[
         int | None, Column(Unit.COUNT, Basis.TRAFFIC, "Those calls that have no final token counts.")
     ]

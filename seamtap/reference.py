@@ -60,7 +60,7 @@ _OPENING = """\
 This page lists the keys of the rows that each command prints with `--format json`. An unknown value is null, never 0.
 A share runs from 0 to 1, and a table prints it as a percentage. In `analyze`, a run's own counts are added up over the
 runs of each row. [Metrics](metrics.md) gives the methods. If a run cannot be read, each row of totals
-also has `damaged_runs`, which is how many were left out, and its tokens are marked as lower bounds.
+also has `damaged_runs`, which is how many were left out, and its calls and tokens are marked as lower bounds.
 
 A figure rests on the recorded *traffic*, on the behaviour *rules* that read it, on *grades*, or on what the *harness*
 said. The page is made from the code by `make docs`, so do not edit it.

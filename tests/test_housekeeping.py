@@ -96,7 +96,11 @@ def test_calls_in_flight_and_later_ones_are_recorded_at_the_runs_path(proxied, u
     run = read_run(out / "a")
     assert (texts(run), len(run.calls), run.labels) == ([*earlier[:kept], "open", "one"], kept + 2, {"team": "x"})
     assert rows("runs", out / "a")[0]["lower_bound"] == lacks_some == bool(run.warnings)
-    assert ("incomplete counts" in seamtap("check", out / "a", "--claim", f"calls={kept + 2}").output) == lacks_some
+    for command in ("runs", "analyze", "usage", "top"):
+        assert rows(command, out / "a")[0]["calls_lower_bound"] == lacks_some
+    for key in ("calls", "runs.calls"):
+        assert ("is at least" in seamtap("check", out / "a", "--claim", f"{key}={kept + 2}").output) == lacks_some
+        seamtap("check", out / "a", "--claim", f"{key}=<9", status=int(lacks_some))
 
 
 def test_a_run_that_has_lost_calls_proves_no_limit_on_them(proxied, out):
@@ -269,6 +273,28 @@ def test_an_agent_that_deletes_its_recording_gets_no_new_budget_and_no_lower_tot
     assert "lacks 2 of its earlier calls" in seamtap("check", out, "--claim", "rate=100%").stderr
 
 
+def test_lost_calls_may_belong_to_any_row_of_usage_and_an_unmetered_one_only_to_its_own(out):
+    for name in ("cut", "whole"):
+        with RunWriter(out, name) as writer:
+            add_call(writer, ask(), completion())
+            add_call(writer, ask(), completion())
+            if name == "cut":
+                keep_lines(out / name, 3)
+                writer.mend()
+            add_call(writer, ask(model="other"), None)
+    found = [
+        (*row["labels"].values(), row["calls"], row["calls_lower_bound"], row["lower_bound"])
+        for row in rows("usage", out, "--by", "run,model")
+    ]
+    assert found == [
+        ("cut", "m", 1, True, True),
+        ("cut", "other", 1, True, True),
+        ("whole", "m", 2, False, False),
+        ("whole", "other", 1, False, True),
+    ]
+    assert ">=5" in seamtap("analyze", out).stdout.split()
+
+
 def test_grades_and_reviews_can_be_added_while_the_proxy_is_up(proxied, out, tmp_path):
     proxy, report = proxied(labels={"task": "t"}), tmp_path / "report.json"
     proxy.post(ask(), f"/r/a{CHAT}")
@@ -316,6 +342,7 @@ def test_a_listing_has_the_sound_runs_and_names_the_damaged_one(damaged, command
 def test_figures_exports_and_pages_say_that_they_lack_a_run(damaged, tmp_path):
     (row,) = json.loads(seamtap("analyze", damaged, "--format", "json", status=1).stdout)
     assert (row["runs"], row["damaged_runs"], row["lower_bound"]) == (1, 1, True)
+    assert ">=1" in seamtap("usage", damaged, status=1).stdout.split()
     assert "damaged_runs" in seamtap("budgets", damaged, status=1).stdout
     seamtap("export", "atif", damaged, "--out", tmp_path / "atif", status=1)
     assert os.listdir(tmp_path / "atif") == ["good.json"]

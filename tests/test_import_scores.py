@@ -297,9 +297,11 @@ def test_a_second_files_score_a_new_verdict_and_a_relabelled_table_are_warned_of
 @pytest.mark.parametrize(
     ("claim", "where", "status", "said"),
     [
-        ("calls=<20", [], 1, "incomplete counts, in 1 run"),
+        ("calls=<20", [], 1, "that is a lower bound: >=3"),
+        ("calls=4", [], 1, "that is a lower bound"),
+        ("median_calls=<20", [], 1, "incomplete counts, in 1 run"),
         ("calls=>2", [], 0, "holds"),
-        ("calls=3", [], 0, "note: calls is made from incomplete counts"),
+        ("calls=3", [], 0, "note: calls is at least 3"),
         ("tokens_per_resolved_interval.0=<9000", [], 1, "incomplete counts"),
         ("ablate.token_difference=<0", ["cell=no_x"], 1, "incomplete counts"),
         ("ablate.token_difference=-1000", ["cell=no_x"], 0, "note: token_difference is made from"),

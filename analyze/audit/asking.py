@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from seamtap.analyze.audit.findings import Finding, finding, reworded
+from seamtap.analyze.audit.findings import Finding, finding
 from seamtap.analyze.audit.metrics import (
     CANNOT_SHOW,
     METRICS,
@@ -127,19 +127,7 @@ def judge(
         said = f"{', '.join(keys)} rests on a derived run, in which {CANNOT_SHOW[how]}"
         # Where the counts that are left contradict it, it is false all the same.
         return judged._replace(findings=(Basis.RULES not in bases and judged.findings) or [finding("unchecked", said)])
-    if not judged.findings:
-        return _allowing_for_gaps(judged, keys, claimed)
-    if list(keys) == ["calls"] and _lacking_counts(answer, "calls"):
-        return judged._replace(findings=[_unless_below(each, claimed) for each in judged.findings])
-    return judged
-
-
-def _unless_below(found: Finding, claimed: str) -> Finding:
-    """Where calls are absent, a larger number of them is unsupported and not refuted."""
-    number, known = printed.number_in(claimed), getattr(found, "details", {}).get("recomputed")
-    if found.kind == "number_differs" and number and number.bound[:1] != "<" and number.value >= (known or 0):
-        return reworded(found, "evidence_incomplete", f"{found.message}: {_ONLY_A_BOUND}")
-    return found
+    return judged if judged.findings else _allowing_for_gaps(judged, keys, claimed)
 
 
 def _allowing_for_gaps(judged: Judgement, keys: Sequence[str], claimed: str) -> Judgement:
@@ -148,7 +136,7 @@ def _allowing_for_gaps(judged: Judgement, keys: Sequence[str], claimed: str) -> 
     for key in dict.fromkeys(key.partition(".")[0] for key in keys):
         if lacking := _lacking_counts(answer, key):
             said = f"{key} is made from incomplete counts, in {counted(lacking, 'run')}, so its true value may differ"
-            if (key == "on_frontier" and claimed) or (bound and (key, bound[0]) != ("calls", ">")):
+            if (key == "on_frontier" and claimed) or bound:
                 return judged._replace(findings=[finding("evidence_incomplete", said)])
             notes.append(said)
         elif number and not bound and any(_is_lower_bound(row, key, answer.metric.columns) for row in answer.rows):
@@ -159,7 +147,7 @@ def _allowing_for_gaps(judged: Judgement, keys: Sequence[str], claimed: str) -> 
 def _lacking_counts(answer: Answer, key: str) -> int:
     """The runs whose gaps make this figure doubtful, where it is not simply a lower bound."""
     column = answer.metric.columns.get(key, UNDECLARED)
-    if key in ("calls", "median_calls", "mean_calls", "mean_tokens"):  # these leave out a run that has no count at all
+    if key in ("median_calls", "mean_calls", "mean_tokens"):  # these leave out a run that has no count at all
         return sum(run.value(key.rpartition("_")[2]) is None or run.lacks_calls for run in answer.runs)
     is_of_tokens = key == "on_frontier" or (column.unit in (Unit.TOKENS, Unit.MONEY) and not column.bound)
     return sum(run.row["lower_bound"] for run in answer.runs) * is_of_tokens

@@ -80,6 +80,7 @@ class Metric:
 
 _RUN_KEYS = ["run", "labels", "calls", "prompt_tokens", "completion_tokens", "cached_tokens", "tokens"]
 _RUN_KEYS += ["unmetered_calls", "refused_calls", "lower_bound", "resolved", "evidence", "totals_from", *FIGURES]
+_RUN_KEYS += ["calls_lower_bound"]
 
 
 def _scorecard(runs: Summaries, plan: Plan | None, methods: Methods = TODAY) -> list[Row]:

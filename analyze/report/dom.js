@@ -66,6 +66,7 @@ const label = (run, key) => (Object.hasOwn(run.labels, key) ? run.labels[key] : 
 const verdict = (resolved) => (resolved === null ? "ungraded" : resolved ? "resolved" : "unresolved");
 const verdictTag = (resolved) => tag(verdict(resolved), resolved === null ? "" : resolved ? "good" : "bad");
 const atLeast = (isBound) => (isBound ? "≥" : "");
+const callCount = (run) => atLeast(run.calls_lower_bound && run.calls !== null) + count(run.calls);
 const tokens = (run) => atLeast(run.lower_bound && run.tokens !== null) + count(run.tokens);
 const cost = (run) => (run.cost === null ? "–" : atLeast(run.cost_lower_bound) + run.cost.toLocaleString("en-US",
   run.cost < 0.1 ? { maximumSignificantDigits: 3 } : { minimumFractionDigits: 2, maximumFractionDigits: 2 }));

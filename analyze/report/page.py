@@ -30,7 +30,7 @@ from seamtap.recordings.terminal import counted, one_line, printable
 
 _HERE = Path(__file__).parent
 _LISTED: tuple[str, ...] = ("resolved", "ended", "failure", "violations", "calls", "tokens", "lower_bound", "seconds")
-_LISTED += ("state", "last_call", "cached_tokens")
+_LISTED += ("state", "last_call", "cached_tokens", "calls_lower_bound")
 _SCRIPTS = ("dom", "source", "runs", "calls", "run", "prompt", "compare", "main")
 _BATCH = 32
 FAILED = "The audit FAILED, so do not rely on these figures. If runs were added on purpose, publish the set again."

@@ -15,7 +15,7 @@ function runHead(run, line) {
     el("div", { "data-key": "verdict" }, isRunning && tag("running", "waiting"), verdictTag(run.resolved), run.violations.map((each) => tag(words(each), "bad")),
       stallLinks(run).slice(0, 10), run.stalls.length > 10 && `and ${count(run.stalls.length - 10)} more stalls`),
     el("div", { "data-key": "labels" }, Object.entries(run.labels).map(([key, value]) => el("a", { class: "tag", href: address("runs", { [`l.${key}`]: value }) }, `${key}: ${value}`))),
-    el("p", { "data-key": "totals" }, `Calls: ${count(run.calls)}. Tokens: ${tokens(run)}. `, run.cached_tokens !== null && `Cached: ${count(run.cached_tokens)}. `,
+    el("p", { "data-key": "totals" }, `Calls: ${callCount(run)}. Tokens: ${tokens(run)}. `, run.cached_tokens !== null && `Cached: ${count(run.cached_tokens)}. `,
       run.cost !== null && `Cost: ${cost(run)}. `, state,
       run.failure && !isRunning && [` Failure: ${words(run.failure)} (`, withCallLinks(run.run, run.failure_evidence), ")."]),
   ];

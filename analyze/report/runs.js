@@ -51,7 +51,7 @@ function runColumns(query, varying) {
     { key: "run", value: (run) => run.run, show: (run) => el("a", { href: address("run", { name: run.run }) }, run.run) },
     { key: "verdict", value: (run) => isGraded && verdict(run.resolved), show: (run) => verdictTag(run.resolved) },
     { key: "stalls", value: (run) => run.stalls.length, show: (run) => [stallLinks(run).slice(0, 2), run.stalls.length > 2 && `+${run.stalls.length - 2}`] },
-    numeric("calls"), numeric("tokens", tokens), numeric("cached_tokens", undefined, "cached"), numeric("cost", cost), numeric("seconds"),
+    numeric("calls", callCount), numeric("tokens", tokens), numeric("cached_tokens", undefined, "cached"), numeric("cost", cost), numeric("seconds"),
     { key: "ended", value: ending },
     { key: "failure", value: (run) => words(run.failure) },
     { key: "violations", value: (run) => run.violations.map(words).join(", ") },
