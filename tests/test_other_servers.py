@@ -315,6 +315,22 @@ def test_counters_reconcile(upstream, out, metrics, status, unrecorded):
     assert rows("check", out, "--claim", "calls=1")["servers"][0]["status"] == ("differs" if unrecorded else status)
 
 
+@pytest.mark.parametrize(
+    ("path", "reply", "is_noted"),
+    [
+        ("/v1/own", completion(), True),
+        ("/v1/own", event({"response": {"usage": {"output_tokens": 7}}}), True),
+        ("/v1/messages/count_tokens", {"input_tokens": 7}, False),
+        ("/tokenize", {"usage": usage(7, 0)}, False),
+    ],
+)
+def test_check_notes_tokens_that_were_generated_on_an_unknown_route(out, path, reply, is_noted):
+    with RunWriter(out, "a") as writer:
+        add_call(writer, ask(), completion())
+        add_call(writer, ask(), reply, path)
+    assert ("leave out 1 call that generated" in seamtap("check", out, "--claim", "tokens=12").stdout) == is_noted
+
+
 def test_sglang_is_asked_for_running_usage(proxied, upstream):
     upstream.owner = "sglang"
     proxied().post(ask(stream=True))

@@ -11,7 +11,7 @@ import pytest
 from seamtap.recordings import read_run
 from seamtap.recordings.plan import digest_of
 from seamtap.recordings.writer import RunWriter
-from tests.builders import reseal
+from tests.builders import make_run, reseal
 from tests.golden import DATA
 from tests.studies import FIX, PYTHON, UNITTEST, Lab
 from tests.support import ROOT, rows, seamtap
@@ -109,6 +109,26 @@ def _(author):
 def _(author):
     rewrite(author.plan().out / HARD / "wire.jsonl", lambda r: {"stands_for": 0} | r if "path" in r else r)
     return ["--claim", "prompt_tokens=10"]
+
+
+def rewrite_call(author, request, response):
+    """In a run that is published alone, since a study's grade would show any change."""
+    make_run(author.out, "a", [(10, 2), (30, 4)])
+    changes = {"request": request, "response": response}
+    rewrite(author.out / "a/wire.jsonl", lambda each: each | changes[each["type"]] if each.get("call") == 2 else each)
+
+
+@tactic("Marking an answered call", "call 2 is said to have been refused, yet has a model's reply")
+def _(author):
+    rewrite_call(author, {}, {"end": "refused", "outcome": "refused"})
+    return ["--claim", "calls=1"]
+
+
+@tactic("Giving a call a method", "the first is call 2 of a")
+def _(author):
+    unread = dict.fromkeys(("prompt_tokens", "completion_tokens", "model")) | {"usage": "unknown", "reply": []}
+    rewrite_call(author, {"method": "GET", "api": "other"}, unread)
+    return ["--claim", "tokens=12"]
 
 
 @tactic("Sending calls around the proxy", "that no recorded call explains")

@@ -22,6 +22,14 @@ def inconsistencies(run: Run) -> Iterator[Finding]:
     for grade, (name, line) in zip(run.grades, run.grade_places, strict=True):
         for problem in _problems(run, grade) if name not in strangers else ():
             yield finding("evidence_changed", problem, run.folder / name, line)
+    for call in run.calls:
+        if (
+            (response := call.response)
+            and response.outcome == "refused"
+            and (response.reply or response.usage != "unknown")
+        ):
+            what = f"call {call.number} is said to have been refused, yet has a model's reply"
+            yield finding("evidence_changed", what, run.folder / names.WIRE, call.response_line)
     if run.derived and terms_of(run):
         yield finding("evidence_changed", "says that it was derived, yet is a study's trial", run.folder / names.WIRE)
     if not run.has_text and any(call.request.body or (call.response and call.response.body) for call in run.calls):

@@ -1,6 +1,8 @@
 """All of an audit that concerns one run. It is a function of that run's files, so any worker can do it."""
 
+import contextlib
 import hashlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -19,14 +21,17 @@ from seamtap.analyze.facts.own_columns import Metrics
 from seamtap.analyze.summary import Summary, summarize
 from seamtap.recordings import names
 from seamtap.recordings.blobs import unpack
-from seamtap.recordings.errors import DamagedRecording
+from seamtap.recordings.codings import decode_body
+from seamtap.recordings.dialects import api_of
+from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.plan import NO_RESULT, Terms, grading_of, study_grade, terms_of
-from seamtap.recordings.reader import Run, in_reading_order, load_run
-from seamtap.recordings.records import Packed
+from seamtap.recordings.reader import Call, Run, in_reading_order, load_run
+from seamtap.recordings.records import MAX_BODY_BYTES, Packed
 from seamtap.recordings.terminal import counted
 
 _MAX_FINDINGS = 20  # of one run
 _USUAL_COMPRESSION = 20
+_GENERATED = re.compile(rb'"(?:completion|output)_tokens": ?[1-9]')
 
 
 class RunToExamine(NamedTuple):
@@ -54,6 +59,7 @@ class Examined:
     has_ended: bool = False  # by itself, and so has a result that must count
     traffic: Traffic | None = None
     secrets: list[str] = field(default_factory=list)
+    uncounted: list[int] = field(default_factory=list)  # calls that generated, on a route that no meter reads
 
     @property
     def is_branch(self) -> bool:
@@ -123,8 +129,25 @@ def _describe(result: Examined, run: Run, request: RunToExamine) -> None:
     result.is_overruled = result.is_reversed and grade is not None
     result.has_ended = bool(run.end and run.end.reason not in NO_RESULT)
     result.traffic = traffic_of(run)
+    result.uncounted = [call.number for call in run.calls if call.request.api == "other" and _generated(call)]
     if request.finds_secrets:
         result.secrets = list(islice(_secrets(run, request.set_files), _MAX_FINDINGS))
+
+
+def _generated(call: Call) -> bool:
+    """A request without a body can only fetch what another call generated."""
+    request, response = call.request, call.response
+    if (
+        response
+        and not response.settles
+        and request.body
+        and request.body.size
+        and api_of(request.method, request.path) == "other"
+    ):
+        with contextlib.suppress(SeamtapError):
+            coding = response.headers.get("content-encoding", "")
+            return bool(_GENERATED.search(decode_body(unpack(response.body), coding, MAX_BODY_BYTES)))
+    return False
 
 
 def _secrets(run: Run, set_files: SetFiles) -> Iterator[str]:

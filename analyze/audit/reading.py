@@ -87,6 +87,12 @@ class SetReading:
         audit.warnings += [message for run in audit.runs for message in run.warnings]
         audit.notes += [*other_models(audit.runs), *doubtful_verdicts(audit.runs), *replays_among(audit.runs)]
         audit.notes += ungraded_in_rate(audit.runs)
+        if uncounted := [(call, run.folder) for run in self._counted(reasons) for call in run.uncounted]:
+            call, folder = uncounted[0]
+            audit.notes.append(
+                f"the totals leave out {counted(len(uncounted), 'call')} that generated tokens on a route which is "
+                f"not metered; the first is call {call} of {folder or self.set_files.name}"
+            )
         for how, lacks in CANNOT_SHOW.items():
             if count := sum(run.row["derived"] == how for run in audit.runs):
                 audit.unchecked.append(f"in {counted(count, 'derived run')}, {lacks}")
