@@ -47,7 +47,10 @@ class UsageRow(Grouped, ServerCounts, ChargedTokens, ForwardedCalls, CallsBound)
 
 class TopRow(GradedRun, Totals, NowColumns, CallsBound):
     recent_tokens: Annotated[
-        int | None, Column(Unit.TOKENS, Basis.TRAFFIC, "Tokens in this quarter of an hour and the four before it.")
+        int | None,
+        Column(
+            Unit.TOKENS, Basis.TRAFFIC, "Tokens in this quarter of an hour and the four before it.", bound="lower_bound"
+        ),
     ]
 
 

@@ -90,6 +90,7 @@ class NamedRuns:
         self._stems = StemCache()
         self._timer: asyncio.TimerHandle | None = None
         self.warn: Callable[[str], None] = lambda message: None
+        self.reindex: Callable[[], None] = lambda: None  # once a run whose files had changed is closed
 
     def configure(self, settings: Settings, labels: dict[str, str]) -> None:
         self._settings, self._labels = settings, labels
@@ -201,7 +202,7 @@ class NamedRuns:
         if self._warn_if_changed(run):  # closing it means reading it again
             self._closing[name] = run.writer
             run.editor.close()
-            off_the_loop(run.writer.close)
+            off_the_loop(run.writer.close).add_done_callback(lambda _: self.reindex())
         else:
             run.close()
 
@@ -216,7 +217,10 @@ class NamedRuns:
         self._idle.clear()
         for run in await asyncio.gather(*(slot.opening for slot in slots.values()), return_exceptions=True):
             if isinstance(run, LiveRun):
-                self._warn_if_changed(run)
+                has_changed = self._warn_if_changed(run)
                 run.close()
+                if has_changed:
+                    self.reindex()
         for writer in list(self._closing.values()):
             writer.close()
+            self.reindex()

@@ -194,7 +194,7 @@ async def serve(
         require_writable_set(settings.out)
         runs = NamedRuns(settings, labels or {})
         proxy = Proxy(settings, runs, listening, log_calls=log_calls)
-        runs.warn, signals = proxy.log.warn, stop_signals()
+        runs.warn, runs.reindex, signals = proxy.log.warn, proxy.indexer.touch_all, stop_signals()
         service = _Service(proxy, runs, reread)
         if admin_socket:
             stack.push_async_callback((admin_listener := await service.open_admin_port(admin_socket)).close)

@@ -18,9 +18,9 @@ from seamtap.recordings import chain, read_run
 from seamtap.recordings.writer import RunWriter
 from seamtap.viewer import Site
 from tests.builders import add_call, make_run
-from tests.support import CHAT, PATIENCE, STREAM, Client, ask, completion, read_answer, rows, seamtap, spawn
+from tests.support import CHAT, PATIENCE, STREAM, Client, ask, completion, eventually, read_answer, rows, seamtap, spawn
 from tests.test_check import findings
-from tests.test_index import query
+from tests.test_index import indexed, query
 
 
 def rsync(folder):
@@ -293,6 +293,30 @@ def test_lost_calls_may_belong_to_any_row_of_usage_and_an_unmetered_one_only_to_
         ("whole", "other", 1, False, True),
     ]
     assert ">=5" in seamtap("analyze", out).stdout.split()
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_exports_say_that_a_run_has_lost_calls(out, tmp_path, is_cut):
+    with RunWriter(out, "a") as writer:
+        add_call(writer, ask(), completion())
+        add_call(writer, ask(), completion())
+        keep_lines(out / "a", 3 if is_cut else 5)
+    for kind in ("atif", "otlp", "parquet"):
+        said = seamtap("export", kind, out, "--out", tmp_path / f"{kind}.json").stderr
+        assert ("it lacks 1 of its earlier calls" in said) == is_cut
+    assert ("the totals are lower bounds" in (tmp_path / "atif.json").read_text()) == is_cut
+    whole = json.loads((tmp_path / "otlp.json").read_text())["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
+    assert {"key": "seamtap.lower_bound", "value": {"boolValue": is_cut}} in whole["attributes"]
+
+
+def test_a_stopped_proxy_leaves_the_index_true_to_runs_that_changed(upstream, out):
+    with spawn("proxy", "--upstream", upstream.url, "--out", out) as proxy:
+        for name in ("cut", "cut", "gone"):
+            proxy.post(ask(), f"/r/{name}{CHAT}")
+        eventually(lambda: indexed(out) == 3)
+        keep_lines(out / "cut", 3)
+        shutil.rmtree(out / "gone")
+    assert query(out, "SELECT run, calls, lower_bound FROM runs") == [{"run": "cut", "calls": 1, "lower_bound": 1}]
 
 
 def test_grades_and_reviews_can_be_added_while_the_proxy_is_up(proxied, out, tmp_path):

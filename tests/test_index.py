@@ -111,12 +111,13 @@ def test_the_tables_keep_their_released_columns_and_types(out):
     ]
 
 
+def indexed(out):
+    with contextlib.suppress(sqlite3.Error):
+        return (out / "index.db").exists() and len(query(out, "SELECT * FROM calls WHERE outcome = 'complete'"))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_proxy_is_indexed_by_a_process_that_comes_back_and_ends_with_it(upstream, out):
-    def indexed():
-        with contextlib.suppress(sqlite3.Error):
-            return (out / "index.db").exists() and len(query(out, "SELECT * FROM calls WHERE outcome = 'complete'"))
-
     with spawn("proxy", "--upstream", upstream.url, "--out", out) as proxy:
         own = Path(f"/proc/{proxy.process.pid}")
 
@@ -125,11 +126,11 @@ def test_a_proxy_is_indexed_by_a_process_that_comes_back_and_ends_with_it(upstre
             return child
 
         proxy.post(ask())
-        eventually(lambda: indexed() == 1)
+        eventually(lambda: indexed(out) == 1)
         assert not re.search("pandas|numpy", (own / "maps").read_text())
         os.kill(indexer(), signal.SIGKILL)
         assert proxy.post(ask()).status == 200
-        eventually(lambda: indexed() == 2)
+        eventually(lambda: indexed(out) == 2)
         second = indexer()
         proxy.process.kill()
         eventually(lambda: not is_running(second))

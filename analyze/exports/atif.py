@@ -9,6 +9,7 @@ from seamtap.analyze.behaviour.trace import trace
 from seamtap.recordings.jsonvalues import Json, as_object, parse
 from seamtap.recordings.reader import Run
 from seamtap.recordings.records import Choice
+from seamtap.recordings.rows import run_columns
 
 
 def _known(fields: Json) -> Json:
@@ -29,13 +30,18 @@ def to_atif(run: Run) -> Json | None:
     return _trajectory(run, main[0], history) | _known(
         {
             "final_metrics": _known({f"total_{key}": totals[key] for key in keys} | {"total_cost_usd": cost}),
-            "notes": f"{run.tally.unmetered_calls} calls had no final usage, so the totals are lower bounds."
-            if run.tally.unmetered_calls
-            else None,
+            "notes": _doubt(run),
             "subagent_trajectories": others,
             "extra": {"seamtap": {"labels": run.labels, "resolved": run.resolved}},
         }
     )
+
+
+def _doubt(run: Run) -> str | None:
+    if run.tally.unmetered_calls:
+        return f"{run.tally.unmetered_calls} calls had no final usage, so the totals are lower bounds."
+    is_bound = run_columns(run, run.tally)["lower_bound"]
+    return "Some calls are not on record, so the totals are lower bounds." if is_bound else None
 
 
 def _trajectory(run: Run, thread: Thread, history: History) -> Json:

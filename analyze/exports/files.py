@@ -72,6 +72,8 @@ def export(
         )
     if not chosen:
         raise SeamtapError(f"no {'unresolved ' if kind == 'evidence' else ''}run was chosen, so nothing was exported")
+    for message in (message for run in chosen for message in run.warnings):
+        warn(message)
     if excluded := excluded_runs(recordings.root) & {run.name for run in chosen}:
         warn(f"this export has {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")
 

@@ -18,6 +18,7 @@ from seamtap.analyze.exports.messages import chat_messages
 from seamtap.analyze.prompts.layout import LaidOut, prompts_of, replies_of
 from seamtap.recordings.jsonvalues import Json, parse, well_formed
 from seamtap.recordings.reader import Call, Run
+from seamtap.recordings.rows import run_columns
 
 _OPERATIONS = {"completions": "text_completion", "generate": "text_completion", "embeddings": "embeddings"}
 _COUNTS = {
@@ -147,6 +148,7 @@ def to_trace(run: Run, *, with_text: bool, as_json: bool) -> bytes | Json | None
         "gen_ai.operation.name": "invoke_agent",
         "gen_ai.agent.name": agent,
         "seamtap.resolved": run.resolved,
+        "seamtap.lower_bound": run_columns(run, run.tally)["lower_bound"],
     }
     values |= {f"seamtap.label.{key}": value for key, value in run.labels.items()}
     times = min(each.start_time_unix_nano for each in spans), max(each.end_time_unix_nano for each in spans)
