@@ -25,7 +25,7 @@ from seamtap.recordings.columns import AnyRow, columns_of
 from seamtap.recordings.names import WIRE, is_shared
 from seamtap.recordings.reader import Call, Run, case_id
 from seamtap.recordings.replays import ReplaySource, source_of
-from seamtap.recordings.rows import CallsBound, RunTotals, run_columns
+from seamtap.recordings.rows import CallsBound, RunTotals, calls_are_missing, run_columns
 from seamtap.recordings.scores import ScorePart, parts_of
 
 OUTCOME_KEYS = ("failure", "ended")  # columns by which runs can be grouped, as by a label
@@ -145,7 +145,7 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         **ground_columns(run),
         **activity_columns(run, behaviour, signals),
         **replay_columns(run),
-        "calls_lower_bound": _lacks_calls(run, totals["calls"] or 0),
+        "calls_lower_bound": calls_are_missing(run, totals),
     }
     unspent = _after_stalls(calls, behaviour, is_shared(run.name) and "command" not in run.config)
     is_summed, activity = row["totals_from"] == "calls", activity_of(run, behaviour, totals)
@@ -155,7 +155,7 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         spend=_spend(activity.spending) if is_summed else {run.labels.get("model", ""): _stated_spend(row)},
         latencies_ms=[answer.latency_ms for answer in answers if answer.latency_ms is not None],
         ttfts_ms=[answer.ttft_ms for answer in answers if answer.ttft_ms is not None],
-        needs=_needs(row, calls[-1] if calls and is_summed else None),
+        needs=_needs(row, calls[-1] if calls and is_summed else None, run.tally.gone),
         tokens_after_stall=sum(call.charged_tokens for call in unspent) if unspent else None,
         cache_counted_prompt=sum(each.cache_counted for each in activity.spending),
         reviews=dict(failures.reviews_of(run)),
@@ -168,11 +168,6 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         replay=source_of(run),
         scores=parts_of(run),
     )
-
-
-def _lacks_calls(run: Run, calls: int) -> bool:
-    states_more = run.stated and (run.stated.missing or (run.stated.calls or 0) > calls)
-    return bool(run.tally.gone[0] or run.is_cut or states_more)
 
 
 def _cut_since_graded(run: Run) -> list[str]:
@@ -209,11 +204,13 @@ def _stated_spend(row: RunRow) -> Spend:
     return Spend(row["prompt_tokens"] or 0, row["completion_tokens"] or 0, row["cached_tokens"] or 0)
 
 
-def _needs(row: RunRow, last: Call | None) -> dict[str, int | None]:
+def _needs(row: RunRow, last: Call | None, gone: tuple[int, int, int]) -> dict[str, int | None]:
     """The call that crosses a budget finishes, so a run needs one token more than it had used before its last."""
-    tokens, completion = row["tokens"], row["completion_tokens"]
+    had = row["calls"], row["tokens"], row["completion_tokens"]
+    lost = gone[0], gone[1] + gone[2], gone[2]  # a budget counts what the run's file has lost, too
+    calls, tokens, completion = (None if each is None else each + more for each, more in zip(had, lost, strict=True))
     if last and tokens is not None:
         tokens += 1 - last.charged_tokens
     if last and completion is not None:
         completion += 1 - ((last.response and last.response.completion_tokens) or 0)
-    return {"tokens": tokens, "completion_tokens": completion, "calls": row["calls"]}
+    return {"tokens": tokens, "completion_tokens": completion, "calls": calls}

@@ -185,6 +185,12 @@ def run_columns(run: Run, tally: Tally) -> RunTotals:
     }
 
 
+def calls_are_missing(run: Run, totals: RunTotals) -> bool:
+    """Whether it is known to have made more than its totals count."""
+    states_more = run.stated and (run.stated.missing or (run.stated.calls or 0) > (totals["calls"] or 0))
+    return bool(run.tally.gone[0] or run.is_cut or states_more)
+
+
 def _leaves_out(stated: Stated, summed: AnyRow) -> bool:
     return bool(stated.missing) or any(
         (getattr(stated, key) or 0) > (summed[key] or 0) for key in ("calls", *_TOKENS[:2])

@@ -307,6 +307,27 @@ def test_exports_say_that_a_run_has_lost_calls(out, tmp_path, is_cut):
     assert ("the totals are lower bounds" in (tmp_path / "atif.json").read_text()) == is_cut
     whole = json.loads((tmp_path / "otlp.json").read_text())["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
     assert {"key": "seamtap.lower_bound", "value": {"boolValue": is_cut}} in whole["attributes"]
+    seamtap("import", "atif", tmp_path / "atif.json", "--out", tmp_path / "again")
+    assert [(row["lower_bound"], row["calls_lower_bound"]) for row in rows("runs", tmp_path / "again")] == [
+        (is_cut,) * 2
+    ]
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_no_limit_holds_on_a_run_that_has_lost_calls_and_its_caps_allow_for_them(out, is_cut):
+    with RunWriter(out, "a") as writer:
+        for number in range(3):
+            add_call(writer, ask(f"turn {number}"), completion())
+        keep_lines(out / "a", 3 if is_cut else 7)
+        writer.mend()
+        add_call(writer, ask(), completion())
+        writer.grade("test", True)
+    (row,) = rows("budgets", out)
+    assert (row["max_calls"], row["max_tokens"], row["max_completion_tokens"]) == (4, 3 * 12 + 1, 3 * 2 + 1)
+    for key in ("steps", "runs.steps", "budgets.max_calls", "stalled_runs", "unmetered_calls"):
+        seamtap("check", out, "--claim", f"{key}=<9", status=int(is_cut))
+    seamtap("check", out, "--claim", "runs=<9", "--claim", "rate=>50%")
+    assert ("at least 2 model calls, at least 20 prompt" in seamtap("show", out / "a").stdout) == is_cut
 
 
 def test_a_stopped_proxy_leaves_the_index_true_to_runs_that_changed(upstream, out):

@@ -257,6 +257,7 @@ def test_a_background_responses_counts_come_once_from_the_request_that_fetches_t
         proxy.get("/v1/responses/r1")
         totals += [(row["calls"], row["tokens"], row["lower_bound"]) for row in rows("runs", out)]
     assert totals == [(1, None, True), (1, 77, False), (1, 77, False)]
+    assert rows("runs", out)[0]["ended"] in ("unknown", None) and rows("runs", out)[0]["failure"] is None
     assert rows("budgets", out, "--price", "m=1000000/0")[0]["cost"] == 70
     seamtap("check", out, "--claim", "tokens=77")
     replaced(out / "default/wire.jsonl", b'"prompt_tokens":70', b'"prompt_tokens":7')
@@ -329,6 +330,13 @@ def test_check_notes_tokens_that_were_generated_on_an_unknown_route(out, path, r
         add_call(writer, ask(), completion())
         add_call(writer, ask(), reply, path)
     assert ("leave out 1 call that generated" in seamtap("check", out, "--claim", "tokens=12").stdout) == is_noted
+
+
+@pytest.mark.parametrize("status", [400, 429, 500])
+def test_a_servers_error_cannot_pass_for_a_refusal(out, status):
+    with RunWriter(out, "a") as writer:
+        add_call(writer, ask(), {"error": {"message": "too busy"}}, status=status, end="refused")
+    assert "is said to have been refused" in findings(out, "--claim", "calls=0")[0]["message"]
 
 
 def test_sglang_is_asked_for_running_usage(proxied, upstream):

@@ -118,7 +118,7 @@ def rewrite_call(author, request, response):
     rewrite(author.out / "a/wire.jsonl", lambda each: each | changes[each["type"]] if each.get("call") == 2 else each)
 
 
-@tactic("Marking an answered call", "call 2 is said to have been refused, yet has a model's reply")
+@tactic("Marking an answered call", "call 2 is said to have been refused, yet has a server's reply")
 def _(author):
     rewrite_call(author, {}, {"end": "refused", "outcome": "refused"})
     return ["--claim", "calls=1"]

@@ -150,7 +150,10 @@ def _lacking_counts(answer: Answer, key: str) -> int:
     if key in ("median_calls", "mean_calls", "mean_tokens"):  # these leave out a run that has no count at all
         return sum(run.value(key.rpartition("_")[2]) is None or run.lacks_calls for run in answer.runs)
     is_of_tokens = key == "on_frontier" or (column.unit in (Unit.TOKENS, Unit.MONEY) and not column.bound)
-    return sum(run.row["lower_bound"] for run in answer.runs) * is_of_tokens
+    if is_of_tokens:
+        return sum(run.row["lower_bound"] for run in answer.runs)
+    is_of_calls = column.rests_on & (Basis.TRAFFIC | Basis.RULES) and column.unit not in (Unit.TEXT, Unit.FLAG)
+    return sum(run.lacks_calls for run in answer.runs) if is_of_calls and not column.bound and key != "runs" else 0
 
 
 def _by_either_version(

@@ -9,7 +9,7 @@ from seamtap.recordings.blobs import unpack
 from seamtap.recordings.jsonvalues import as_object
 from seamtap.recordings.plan import digest_of, grading_of, study_grade, terms_of
 from seamtap.recordings.reader import Run
-from seamtap.recordings.records import Grade
+from seamtap.recordings.records import Grade, Response
 from seamtap.recordings.replays import BRANCH_LABELS, source_of
 
 _PLAIN_FILE = re.compile(r"^diff --git a/([\w./-]+) b/\1$", re.M | re.A)
@@ -23,12 +23,8 @@ def inconsistencies(run: Run) -> Iterator[Finding]:
         for problem in _problems(run, grade) if name not in strangers else ():
             yield finding("evidence_changed", problem, run.folder / name, line)
     for call in run.calls:
-        if (
-            (response := call.response)
-            and response.outcome == "refused"
-            and (response.reply or response.usage != "unknown")
-        ):
-            what = f"call {call.number} is said to have been refused, yet has a model's reply"
+        if call.response and call.outcome == "refused" and not _is_own_refusal(run, call.response):
+            what = f"call {call.number} is said to have been refused, yet has a server's reply"
             yield finding("evidence_changed", what, run.folder / names.WIRE, call.response_line)
     if run.derived and terms_of(run):
         yield finding("evidence_changed", "says that it was derived, yet is a study's trial", run.folder / names.WIRE)
@@ -43,6 +39,12 @@ def inconsistencies(run: Run) -> Iterator[Finding]:
             yield finding("evidence_changed", f"does not list {path}, which its patch changes", run.folder / names.RUN)
     for problem in _of_replay_and_seams(run):
         yield finding("evidence_changed", problem, run.folder / names.RUN)
+
+
+def _is_own_refusal(run: Run, response: Response) -> bool:
+    """The proxy starts each of its messages with its name. A derived run may have lost that text."""
+    is_worded_so = bool(run.derived) or (response.error or "").startswith("seamtap: ")
+    return is_worded_so and response.usage == "unknown" and not response.reply
 
 
 def _of_replay_and_seams(run: Run) -> Iterator[str]:

@@ -111,6 +111,8 @@ def _ending(run: Run, threader: Threader) -> tuple[RunEnding, str]:
             "context_overflow",
             f"call {number}, the last, did not fit: {(response.error or 'the window was full')[:200]}",
         )
+    if response and response.pending:
+        return "unknown", f"call {number}, the last, went on in the background, where its reply is not read"
     if response and was_aborted(response):
         return "breakdown", f"call {number}, the last, was aborted by the server"
     if step is None:

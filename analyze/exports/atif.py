@@ -9,7 +9,7 @@ from seamtap.analyze.behaviour.trace import trace
 from seamtap.recordings.jsonvalues import Json, as_object, parse
 from seamtap.recordings.reader import Run
 from seamtap.recordings.records import Choice
-from seamtap.recordings.rows import run_columns
+from seamtap.recordings.rows import RunTotals, calls_are_missing, run_columns
 
 
 def _known(fields: Json) -> Json:
@@ -24,24 +24,26 @@ def to_atif(run: Run) -> Json | None:
     if not main:
         return None
     others = [_trajectory(run, each, history) | {"extra": {"role": each.role}} for each in threads if each not in main]
-    totals = run.tally.totals()
+    totals, row = run.tally.totals(), run_columns(run, run.tally)
+    own = {"labels": run.labels, "resolved": run.resolved} | _known(
+        {"lacks_calls": calls_are_missing(run, row) or None}
+    )
     cost = run.stated.cost if run.stated else None
     keys = ("prompt_tokens", "completion_tokens", "cached_tokens")
     return _trajectory(run, main[0], history) | _known(
         {
             "final_metrics": _known({f"total_{key}": totals[key] for key in keys} | {"total_cost_usd": cost}),
-            "notes": _doubt(run),
+            "notes": _doubt(row),
             "subagent_trajectories": others,
-            "extra": {"seamtap": {"labels": run.labels, "resolved": run.resolved}},
+            "extra": {"seamtap": own},
         }
     )
 
 
-def _doubt(run: Run) -> str | None:
-    if run.tally.unmetered_calls:
-        return f"{run.tally.unmetered_calls} calls had no final usage, so the totals are lower bounds."
-    is_bound = run_columns(run, run.tally)["lower_bound"]
-    return "Some calls are not on record, so the totals are lower bounds." if is_bound else None
+def _doubt(row: RunTotals) -> str | None:
+    if row["unmetered_calls"]:
+        return f"{row['unmetered_calls']} calls had no final usage, so the totals are lower bounds."
+    return "Some calls are not on record, so the totals are lower bounds." if row["lower_bound"] else None
 
 
 def _trajectory(run: Run, thread: Thread, history: History) -> Json:

@@ -9,6 +9,7 @@ from seamtap.analyze.prompts.misses import misses_of
 from seamtap.recordings.plan import grading_of
 from seamtap.recordings.reader import Call, Run
 from seamtap.recordings.records import CLOSING_MESSAGES, ToolCall
+from seamtap.recordings.rows import calls_are_missing, run_columns
 from seamtap.recordings.terminal import counted, one_line, printable
 
 SHORT_LINES, SHORT_CHARACTERS = 20, 2000
@@ -91,11 +92,12 @@ def _grading(run: Run) -> Iterator[str]:
 def closing_line(run: Run) -> str:
     totals = run.tally.totals()
     prompt, completion = totals["prompt_tokens"], totals["completion_tokens"]
-    words = [counted(run.tally.calls, "model call")]
+    row = run_columns(run, run.tally)
+    words = ["at least " * calls_are_missing(run, row) + counted(run.tally.calls, "model call")]
     if prompt is None or completion is None:
         words.append("tokens unknown")
     else:
-        bound = "at least " if run.tally.unmetered_calls else ""
+        bound = "at least " if row["lower_bound"] else ""
         words.append(f"{bound}{prompt:,} prompt + {completion:,} completion tokens")
     if run.tally.replayed:
         words.append(f"{counted(len(run.tally.replayed), 'call')} replayed at no cost")

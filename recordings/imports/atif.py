@@ -190,6 +190,8 @@ def _run(paths: list[Path]) -> ImportedRun:
     if isinstance(own.get("resolved"), bool):
         run.grade = Grade(now(), "atif", own["resolved"])
     totals = [each for segment in walk.segments if (each := as_object(segment.get("final_metrics")))]
+    if own.get("lacks_calls") is True:
+        walk.missing.append("the calls that its recording had lost")
     if totals or walk.missing:
         run.stated = _stated(paths[0].name, totals, walk)
     return run
