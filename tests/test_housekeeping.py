@@ -326,6 +326,8 @@ def test_no_limit_holds_on_a_run_that_has_lost_calls_and_its_caps_allow_for_them
     assert (row["max_calls"], row["max_tokens"], row["max_completion_tokens"]) == (4, 3 * 12 + 1, 3 * 2 + 1)
     for key in ("steps", "runs.steps", "budgets.max_calls", "stalled_runs", "unmetered_calls"):
         seamtap("check", out, "--claim", f"{key}=<9", status=int(is_cut))
+    kinds = [each["kind"] for each in findings(out, "--claim", "steps=9", "--claim", "runs=9")]
+    assert kinds == ["evidence_incomplete" if is_cut else "number_differs", "number_differs"]
     seamtap("check", out, "--claim", "runs=<9", "--claim", "rate=>50%")
     assert ("at least 2 model calls, at least 20 prompt" in seamtap("show", out / "a").stdout) == is_cut
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from seamtap.analyze.audit.findings import Finding, finding
+from seamtap.analyze.audit.findings import Finding, finding, reworded
 from seamtap.analyze.audit.metrics import (
     CANNOT_SHOW,
     METRICS,
@@ -127,7 +127,21 @@ def judge(
         said = f"{', '.join(keys)} rests on a derived run, in which {CANNOT_SHOW[how]}"
         # Where the counts that are left contradict it, it is false all the same.
         return judged._replace(findings=(Basis.RULES not in bases and judged.findings) or [finding("unchecked", said)])
-    return judged if judged.findings else _allowing_for_gaps(judged, keys, claimed)
+    if not judged.findings:
+        return _allowing_for_gaps(judged, keys, claimed)
+    if (
+        len(keys) == 1
+        and any(run.lacks_calls for run in answer.runs)
+        and _lacking_counts(answer, keys[0].partition(".")[0])
+    ):
+        return judged._replace(findings=list(map(_unrefuted, judged.findings)))
+    return judged
+
+
+def _unrefuted(found: Finding) -> Finding:
+    """The calls that are absent might have given the claimed figure."""
+    is_wrong = found.kind == "number_differs"
+    return reworded(found, "evidence_incomplete", f"{found.message}, but some calls are absent") if is_wrong else found
 
 
 def _allowing_for_gaps(judged: Judgement, keys: Sequence[str], claimed: str) -> Judgement:
