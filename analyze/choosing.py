@@ -10,12 +10,13 @@ from seamtap.analyze.selection import (
     label_names,
     meeting,
     meeting_all,
+    might_meet,
     require_keys,
     sharing_a_model,
     subgroups,
 )
 from seamtap.analyze.summary import RUN_COLUMNS, Summary
-from seamtap.recordings.columns import AnyRow, Basis, Columns
+from seamtap.recordings.columns import AnyRow, Basis, Columns, mark_lower_bounds
 from seamtap.recordings.terminal import counted
 
 _Row = TypeVar("_Row", bound=AnyRow)
@@ -51,6 +52,7 @@ class Chosen(Generic[_Row]):
     runs: list[Summary]  # that the table was made from
     notes: list[str]
     is_by_rule: bool  # the behaviour rules had a say in what was chosen
+    unsure: int = 0  # runs that were left out, but might belong
 
 
 def choose(
@@ -83,7 +85,9 @@ def choose(
     of_arms = [each for each in of_runs if family and family.keeps_rows_whole(runs, each)]
     narrowing = [each for each in of_runs if each not in of_arms]
     used = meeting_all(runs, narrowing)
-    made = table(used)
+    made, unsure = table(used), len(might_meet(runs, narrowing)) if merges else 0
+    if unsure:
+        mark_lower_bounds(made)
     rows = [row for row in made if all(each.is_met(row, row.get("labels", {}), columns) for each in of_rows)]
     if family and of_arms:
         rows = _in_arms(rows, family, used, meeting_all(runs, of_runs), of_arms)
@@ -95,6 +99,8 @@ def choose(
     ]
     if mixed := sharing_a_model(runs, where.get("model")):
         notes.append(f"model={where['model']} leaves out {mixed}")
+    if unsure:
+        notes.append(f"this leaves out {counted(unsure, 'run')} that might have been chosen, but for missing calls")
     for each in on_columns:
         if (flag := RUN_COLUMNS[each.column].bound) and (doubtful := sum(bool(run.value(flag)) for run in used)):
             notes.append(f"{each.key}={each.wanted} chose {counted(doubtful, 'run')} by what is only a lower bound")
@@ -105,7 +111,8 @@ def choose(
             f"the {tested} among the rest; group by a label to allow for all its values"
         )
     deciding = [*(RUN_COLUMNS[each.column] for each in on_columns), *(columns.get(each.column) for each in of_rows)]
-    return Chosen(rows, used, notes, any(column and Basis.RULES in column.rests_on for column in deciding))
+    is_by_rule = any(column and Basis.RULES in column.rests_on for column in deciding)
+    return Chosen(rows, used, notes, is_by_rule, unsure)
 
 
 def _in_arms(

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from seamtap.analyze.summary import OUTCOME_KEYS, RUN_COLUMNS, Summary
 from seamtap.analyze.text import printed
-from seamtap.recordings.columns import UNDECLARED, AnyRow, Columns
+from seamtap.recordings.columns import UNDECLARED, AnyRow, Basis, Columns
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.jsonvalues import parse
 from seamtap.recordings.replays import BRANCH_LABELS
@@ -99,6 +99,22 @@ def select(runs: Sequence[Summary], where: Mapping[str, str]) -> list[Summary]:
 def meeting_all(runs: Sequence[Summary], conditions: Iterable[Condition]) -> list[Summary]:
     kept = [{id(run) for run in meeting(runs, each)} for each in conditions]
     return [run for run in runs if all(id(run) in each for each in kept)]
+
+
+def might_meet(runs: Sequence[Summary], conditions: Sequence[Condition]) -> list[Summary]:
+    """The runs that fail the conditions, but might have met them with the calls that they lack."""
+    labels = label_names(runs)
+
+    def rests_on_calls(run: Summary, each: Condition) -> bool:
+        if each.is_label(labels):
+            return each.key == "model" and "model" not in run.row["labels"]
+        column = RUN_COLUMNS.get(each.column, UNDECLARED)
+        return bool(column.bound) or Basis.RULES in column.rests_on
+
+    lacking = [run for run in runs if run.lacks_calls]
+    kept = [(each, {id(run) for run in meeting(runs, each)}) for each in conditions] if lacking else []
+    unmet = ((run, [each for each, met in kept if id(run) not in met]) for run in lacking)
+    return [run for run, failed in unmet if failed and all(rests_on_calls(run, each) for each in failed)]
 
 
 def natural(value: str | None) -> tuple[bool, list[str | int], str]:

@@ -81,30 +81,58 @@ def usage(
             return getattr(spending, key) or (run.row["labels"].get("model") if key == "model" else None)
         return run.label(key)
 
+    def may_lack(run: Summary, values: Mapping[str, str | None]) -> bool:
+        """Of a call that is missing, nothing is known but its run."""
+        if "model" in values and run.row["labels"].get("model", values["model"]) != values["model"]:
+            return False
+        if run.activity.quarters is None:
+            return not (since or until or any(values.get(key) for key in PERIODS))
+        low, high = int(max(run.activity.quarters[0], first)), int(min(run.activity.quarters[1], end - 1))
+        periods = values.keys() & PERIODS
+        return low <= high and all(period(key, low) <= (values[key] or "") <= period(key, high) for key in periods)
+
+    of_runs = [key for key in by if key not in OF_A_CALL]
+    lacking: dict[tuple[str | None, ...], list[Summary]] = defaultdict(list)
     found: dict[tuple[str | None, ...], _Spent] = defaultdict(list)
     for run in runs:
-        for each in run.activity.spending:
+        if run.lacks_calls:
+            lacking[tuple(map(run.label, of_runs))].append(run)
+        for each in _spending_of(run):
             is_in_span = not (since or until) or (each.quarter is not None and first <= each.quarter < end)
             if is_in_span and (not only or all(value(run, each, key) == wanted for key, wanted in only.items())):
                 found[tuple([value(run, each, key) for key in by])].append((run, each))
-    ordered = sorted(found, key=lambda values: [natural(each) for each in values])
-    return [_row(dict(zip(by, values, strict=True)), found[values], prices or {}) for values in ordered]
+    rows = []
+    for values in sorted(found, key=lambda values: [natural(each) for each in values]):
+        labels = dict(zip(by, values, strict=True))
+        others = lacking.get(tuple(labels[key] for key in of_runs), ())
+        is_short = any(may_lack(run, {**labels, **(only or {})}) for run in others)
+        rows.append(_row(labels, found[values], prices or {}, is_short))
+    return rows
 
 
-def _row(labels: dict[str, str | None], spent: _Spent, prices: Mapping[str, Price]) -> UsageRow:
+def _spending_of(run: Summary) -> list[Spending]:
+    """A run that has lost all its calls still has a row."""
+    if run.activity.spending or not run.lacks_calls:
+        return run.activity.spending
+    return [Spending(run.activity.quarters and run.activity.quarters[1], None, None, None, 0, 0, 0)]
+
+
+def _row(labels: dict[str, str | None], spent: _Spent, prices: Mapping[str, Price], is_short: bool) -> UsageRow:
     runs = {run.name: run for run, _ in spent}.values()
     prompt, completion = total(each.prompt for _, each in spent), total(each.completion for _, each in spent)
     cached, counted = total(each.cached for _, each in spent), sum(each.cache_counted for _, each in spent)
     # Calls that a file has lost, or that an import leaves out, may belong to any of their run's rows.
-    lacks_calls = any(run.lacks_calls for run in runs)
+    lacks_calls = is_short or any(run.lacks_calls for run in runs)
     lacks_tokens = any(run.row["lower_bound"] and (run.lacks_calls or not run.row["unmetered_calls"]) for run in runs)
     is_partly_split = (prompt, completion) != (None, None) and any(
         each.stated_tokens and None in (each.prompt, each.completion) for _, each in spent
     )
-    is_bound = lacks_tokens or is_partly_split or any(each.unmetered for _, each in spent)
-    costs, unpriced = [], set()
+    is_bound = is_short or lacks_tokens or is_partly_split or any(each.unmetered for _, each in spent)
+    costs, unpriced = list[float](), set()
     for run, each in spent if prices else ():
-        if not (
+        if each.calls == 0 and not each.tokens:
+            costs.append(0.0)
+        elif not (
             price := prices.get(each.model or "") or prices.get(run.row["labels"].get("model", ""), prices.get("*"))
         ):
             unpriced.add(each.model or "unknown")
@@ -140,7 +168,7 @@ def top(runs: Sequence[Summary], now: datetime) -> list[TopRow]:
     """The runs that are live or were at work lately. Running ones come first, and then those that spend most."""
     rows, since = [], quarter_of(now) - 4
     for run in runs:
-        recent = [each for each in run.activity.spending if (each.quarter or 0) >= since]
+        recent = [each for each in _spending_of(run) if (each.quarter or 0) >= since]
         if recent or run.row["state"] != "ended":
             tokens = total(each.tokens for each in recent) if recent else 0
             rows.append(cast(TopRow, picked({**run.row, "recent_tokens": tokens}, TOP_COLUMNS)))

@@ -66,9 +66,12 @@ def record(
     if failed:
         last = failed[-1].cause or failed[-1].error or ""
         say(f"seamtap: {counted(len(failed), 'call')} got an error; the last: {last[:300]}")
-    if not run.calls and intercept:
+    for warning in run.warnings:
+        warn(warning)
+    is_unused = not (run.calls or run.losses)
+    if is_unused and intercept:
         warn("no call reached the proxy. Check the host's name, and that the agent honours HTTPS_PROXY.")
-    elif not run.calls:
+    elif is_unused:
         warn("no call reached the proxy. If the agent ignores OPENAI_BASE_URL, pass it {base_url}, or use --intercept.")
     acted = {name for call in run.calls for name in call.request.edits} | {c.request.failed_seam for c in run.calls}
     for seam in settings.seams.given if run.calls else ():

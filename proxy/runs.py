@@ -20,7 +20,7 @@ from seamtap.recordings import holding, names
 from seamtap.recordings.pool import StemCache
 from seamtap.recordings.reader import evidence_files, read_run, run_folders
 from seamtap.recordings.records import now
-from seamtap.recordings.writer import OUT_OF_PLACE, RunWriter, starting_afresh
+from seamtap.recordings.writer import OUT_OF_PLACE, RunWriter, require_its_calls, starting_afresh
 
 MAX_IDLE_RUNS = 128
 IDLE_SECONDS = 1800  # after which a run is over: it is let go, and a call that names no run starts another
@@ -159,6 +159,7 @@ class NamedRuns:
         return opened[0]
 
     def _continue(self, name: str, caller: Caller) -> LiveRun:
+        require_its_calls(self._settings.out / name)
         writer = RunWriter(self._settings.out, name, fsync=self._settings.fsync, stems=self._stems)
         try:
             run = LiveRun(writer)

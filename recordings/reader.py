@@ -148,6 +148,7 @@ class Run:
     derived: Derived | None = None
     is_live: bool = False  # a writer held it when it was read
     replayed: Replayed | None = None
+    losses: list[Loss] = field(default_factory=list)
 
     @property
     def id(self) -> str | None:
@@ -257,7 +258,11 @@ def open_file(path: Path) -> IO[bytes]:
 
 def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:
     """A run from these of its files, in this order, wherever `opener` finds them."""
-    return read_on(Run(folder_name(folder), folder), files, opener)
+    run = read_on(Run(folder_name(folder), folder), files, opener)
+    # Its header is written before any other file. A graded run can be read on, since its grade tells of the cut.
+    if run.headers and names.WIRE in run.positions.keys() - run.headers.keys() and not run.is_cut:
+        raise DamagedRecording(f"{folder / names.WIRE} has lost all its lines")
+    return run
 
 
 def read_on(run: Run, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:
@@ -312,6 +317,7 @@ def _add_wire_record(run: Run, pool: list[Blob], record: Record, reader: ChainRe
     elif type(record) is Derived:
         run.derived = record
     elif type(record) is Loss:
+        run.losses.append(record)
         what = "the file was deleted, replaced or cut short while it was being recorded"
         lacks = f"{record.calls:,} of its earlier calls" if record.calls else "the reply to an earlier call"
         run.warnings.append(f"{reader.name}, line {line}: it lacks {lacks}, because {what}")

@@ -109,6 +109,12 @@ def add_mark(folder: str | os.PathLike[str], mark: Mark) -> None:
         log.append(mark)
 
 
+def require_its_calls(folder: Path) -> None:
+    """A writer would make a new file for them, and so hide that they are gone."""
+    if _id_in(folder / names.RUN) and not _id_in(folder / names.WIRE):
+        read_run(folder)  # which says what is wrong
+
+
 def starting_afresh(folder: Path, opening: Callable[[], None]) -> str | None:
     """Open a run. One that cannot be continued is renamed, so that its name can be used again. Returns a warning."""
     try:

@@ -72,6 +72,7 @@ def _draw(order: _Order) -> _Drawn:
     excluded = {each.run for each in claims.exclusions} if claims else set()
     found = summarize_set(root, thresholds, on_damage=damaged.__setitem__) if folders else []
     layout = Layout([run for run in found if run.name not in excluded], plan, *order.labels, prices=order.prices)
+    layout.lacks_runs = bool(damaged)
     layout.prompts = _prompts.read(folders, layout.all_runs) if layout.is_a_teams else {}
     overview = overview_html(layout, audit.lacking(damaged))
     return _Drawn(overview, run_list(layout.all_runs, order.prices), thresholds, list(damaged))

@@ -398,6 +398,26 @@ def test_figures_exports_and_pages_say_that_they_lack_a_run(damaged, tmp_path):
         assert "Every figure here lacks 1 run" in page and "The run bad is left out" in page
 
 
+def test_a_teams_report_marks_the_totals_that_lack_a_damaged_run(out, tmp_path):
+    make_run(out, "good")
+    scribble(make_run(out, "bad"))
+    seamtap("report", out, "--out", tmp_path / "report.html", status=1)
+    for page in ((tmp_path / "report.html").read_text(), Site(out).page()):
+        assert "1 run made &gt;=1 calls, and spent &gt;=12 tokens" in page
+
+
+@pytest.mark.parametrize("size", [None, 0, 20], ids=["deleted", "emptied", "half a header"])
+def test_calls_that_went_while_no_proxy_ran_are_missed_also_after_the_next_call(proxied, out, size):
+    make_run(out, "good")
+    wire = make_run(out, "bad") / "wire.jsonl"
+    wire.unlink() if size is None else os.truncate(wire, size)
+    assert "left out the run bad:" in seamtap("usage", out, status=1).stderr
+    assert findings(out, "--claim", "calls=<2")
+    assert proxied().post(ask(), f"/r/bad{CHAT}").status == 200
+    assert texts(read_run(out / "bad")) == ["hi"]
+    assert "left out the run bad.unreadable-1" in seamtap("usage", out, status=1).stderr
+
+
 def test_a_run_that_has_long_been_idle_is_let_go(out, monkeypatch):
     async def use(runs):
         await runs.acquire("a")

@@ -40,6 +40,7 @@ class Answer(NamedTuple):
     metric: Metric
     notes: list[str]
     is_by_rule: bool  # which rows or runs it has depends on the behaviour rules
+    unsure: int = 0  # runs that were left out, but might belong
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -77,7 +78,7 @@ def ask(metric: str, words: Mapping[str, str], evidence: CountedRuns, version: i
     for row in chosen.rows if unasked else ():
         row["labels"] = {label: value for label, value in row["labels"].items() if label not in unasked}
     is_by_rule = chosen.is_by_rule or found.has_rows_by_rule or groups_by_rule(evidence.runs, options.get("by", ()))
-    return Answer(chosen.rows, chosen.runs, found, chosen.notes, is_by_rule)
+    return Answer(chosen.rows, chosen.runs, found, chosen.notes, is_by_rule, chosen.unsure)
 
 
 def _published_grouping(
@@ -131,7 +132,7 @@ def judge(
         return _allowing_for_gaps(judged, keys, claimed)
     if (
         len(keys) == 1
-        and any(run.lacks_calls for run in answer.runs)
+        and (answer.unsure or any(run.lacks_calls for run in answer.runs))
         and _lacking_counts(answer, keys[0].partition(".")[0])
     ):
         return judged._replace(findings=list(map(_unrefuted, judged.findings)))
@@ -161,6 +162,8 @@ def _allowing_for_gaps(judged: Judgement, keys: Sequence[str], claimed: str) -> 
 def _lacking_counts(answer: Answer, key: str) -> int:
     """The runs whose gaps make this figure doubtful, where it is not simply a lower bound."""
     column = answer.metric.columns.get(key, UNDECLARED)
+    if answer.unsure and not column.bound:
+        return answer.unsure
     if key in ("median_calls", "mean_calls", "mean_tokens"):  # these leave out a run that has no count at all
         return sum(run.value(key.rpartition("_")[2]) is None or run.lacks_calls for run in answer.runs)
     is_of_tokens = key == "on_frontier" or (column.unit in (Unit.TOKENS, Unit.MONEY) and not column.bound)

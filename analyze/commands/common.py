@@ -20,7 +20,7 @@ from seamtap.analyze.sets.mapping import map_runs
 from seamtap.analyze.sets.workers import WorkerPool, WorkerPools
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.text.tables import markdown_text, render
-from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns
+from seamtap.recordings.columns import NO_COLUMNS, AnyRow, Columns, mark_lower_bounds
 from seamtap.recordings.errors import DamagedRecording, SeamtapError
 from seamtap.recordings.names import CLAIMS
 from seamtap.recordings.reader import RecordingSet, Run, folder_name
@@ -191,7 +191,8 @@ def tabulate(
 def allow_for_damage(totals: Sequence[AnyRow]) -> None:
     """A damaged run's labels are unknown, so any row may lack it."""
     for row in cast(list[Row], totals) if damaged_runs() else ():
-        row |= {key: True for key in row if key.endswith("lower_bound")} | {"damaged_runs": len(damaged_runs())}
+        mark_lower_bounds([row])
+        row["damaged_runs"] = len(damaged_runs())
 
 
 def print_rows(

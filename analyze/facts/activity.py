@@ -76,6 +76,7 @@ class Activity(Struct):
     is_open: bool = False  # it has no end, so a writer may hold it
     open_calls: int = 0  # those in flight, if one does
     timezone: str | None = None
+    quarters: tuple[int, int] | None = None  # the first and last in which it may have made calls that it lacks
 
 
 def _started(run: Run) -> datetime | None:
@@ -113,12 +114,15 @@ def activity_of(run: Run, behaviour: Trace, totals: RunTotals) -> Activity:
     moment = last.request.time if last else _started(run)
     seconds = (last.response.latency_ms or 0) / 1000 if last and last.response else 0
     zone = run.config.get("timezone")
+    noticed = [loss.time for loss in run.losses] + [grade.time for grade in run.grades] * run.is_cut
+    quarters = [quarter_of(each) for each in (_started(run), moment, *noticed) if each]
     return Activity(
         spending=_spending(run, behaviour, totals),
         last_active=moment.timestamp() + seconds if moment else None,
         is_open=run.end is None,
         open_calls=len(run.tally.unanswered - run.tally.lost),
         timezone=zone if isinstance(zone, str) else None,
+        quarters=(min(quarters), max(quarters)) if quarters else None,
     )
 
 

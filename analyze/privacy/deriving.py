@@ -23,7 +23,7 @@ from seamtap.recordings.errors import SeamtapError
 from seamtap.recordings.logfile import LogFile, sync_folder
 from seamtap.recordings.meter import Meter, request_fields
 from seamtap.recordings.reader import Call, Run
-from seamtap.recordings.records import Body, Choice, Derived, Drift, Grade, Loss, Request, Response, now
+from seamtap.recordings.records import Body, Choice, Derived, Drift, Grade, Request, Response, now
 from seamtap.recordings.writer import RunWriter
 
 _SETTINGS = (
@@ -187,8 +187,8 @@ def write_derived(run: Run, root: Path, name: str, maker: CountsOnly) -> None:
                 writer.response(maker.response(call, response))
             else:
                 writer.request(maker.request(call, writer))
-        if any(run.tally.gone):
-            writer.response(Loss(now(), *run.tally.gone))
+        for loss in run.losses:
+            writer.response(loss)
         writer.note(*map(maker.rewritten, maker.statements(run)))
         for grade, (file, _) in zip(run.grades, run.grade_places, strict=True):
             grader = "study, derived" if grade.grader == "study" else grade.grader

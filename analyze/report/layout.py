@@ -69,6 +69,7 @@ class Layout:
     prompts: Mapping[str, PromptFacts] = field(default_factory=dict)  # of each run, for a team's page
     linked: dict[str, Row] = field(default_factory=dict)  # groups of runs that no labels describe, by their links' keys
     chosen_model: str | None = None
+    lacks_runs: bool = False  # that are damaged, or that might have been chosen with the calls that they lack
 
     @cached_property
     def card(self) -> Scorecard | None:

@@ -15,7 +15,7 @@ from seamtap.analyze.report.parts import MAX_BARS, Section, Sentence, table_of, 
 from seamtap.analyze.summary import RUN_COLUMNS, Summary
 from seamtap.analyze.text.tables import shown
 from seamtap.analyze.usage import USAGE_COLUMNS, UsageRow, usage, usual_zone
-from seamtap.recordings.columns import AnyRow
+from seamtap.recordings.columns import AnyRow, mark_lower_bounds
 from seamtap.recordings.days import zone_named
 from seamtap.recordings.jsonvalues import well_formed
 from seamtap.recordings.rows import Row
@@ -28,7 +28,10 @@ _TOKEN_COLOURS = {"cached": plots.COLOURS[5], "other prompt": plots.COLOURS[0], 
 
 
 def _usage(layout: Layout, *by: str) -> list[UsageRow]:
-    return usage(layout.all_runs, by, zone=zone_named(usual_zone(layout.all_runs)), prices=layout.prices)
+    rows = usage(layout.all_runs, by, zone=zone_named(usual_zone(layout.all_runs)), prices=layout.prices)
+    if layout.lacks_runs:
+        mark_lower_bounds(rows)
+    return rows
 
 
 def _spenders(layout: Layout) -> Iterator[tuple[str, Sequence[AnyRow]]]:

@@ -15,7 +15,7 @@ from seamtap.analyze.report.layout import Layout
 from seamtap.analyze.report.page import UNPUBLISHED, AuditState, overview_html, page_html, run_list, timelines
 from seamtap.analyze.report.prompt_facts import PromptReader
 from seamtap.analyze.report.sections import sections
-from seamtap.analyze.selection import select
+from seamtap.analyze.selection import conditions_of, might_meet, select
 from seamtap.analyze.sets import summarize_set
 from seamtap.analyze.sets.mapping import OnDamage
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
@@ -80,12 +80,12 @@ def _read(
     recordings: RecordingSet, where: Mapping[str, str], pool: WorkerPool, on_damage: OnDamage
 ) -> tuple[Layout, AuditState, Thresholds | None]:
     root, state, thresholds = recordings.root, UNPUBLISHED, None
+    damaged: dict[Path, Exception] = {}
     if (root / names.CLAIMS).exists():
         checked = audit.check(root, pool=pool)
         state, runs, plan = AuditState.of(audit.as_json(checked)), checked.runs, checked.plan
         thresholds = read_claims(root).thresholds if runs else None
     else:
-        damaged: dict[Path, Exception] = {}
         runs, plan = summarize_set(root, pool=pool, on_damage=on_damage and damaged.__setitem__), read_plan(root)
         state = state.lacking(damaged)
         for each in damaged.items():
@@ -95,6 +95,7 @@ def _read(
     if where and not chosen and state.verdict != "failed":
         raise _NoneChosen("no run was chosen, so no report was written")
     layout = Layout(chosen, plan, is_partial=bool(where), whole=runs, chosen_model=where.get("model"))
+    layout.lacks_runs = bool(damaged or might_meet(runs, conditions_of(where)))
     if layout.is_a_teams:
         layout.prompts = PromptReader().read({folder_name(each): each for each in recordings.folders}, chosen, pool)
     return layout, state, thresholds

@@ -1,0 +1,106 @@
+"""Nothing is known of a missing call but its run, so no total that it might belong to is exact."""
+
+import sys
+from datetime import UTC, datetime
+
+import pytest
+
+from seamtap.recordings import writer as writing
+from seamtap.recordings.writer import RunWriter
+from tests import builders
+from tests.builders import add_call, make_run
+from tests.support import ask, completion, rows, seamtap
+from tests.test_check import findings
+from tests.test_housekeeping import keep_lines
+
+
+def losing_run(out, name, later=(), **labels):
+    """It loses two calls to the model m, and then calls each of the models `later`."""
+    with RunWriter(out, name) as writer:
+        writer.start(labels, {})
+        add_call(writer, ask(), completion())
+        add_call(writer, ask(), completion())
+        keep_lines(out / name, 0)
+        writer.mend()
+        for model in later:
+            add_call(writer, ask(model=model), completion())
+
+
+def usage(out, *options):
+    found = rows("usage", out, *options)
+    assert all(row["lower_bound"] == row["calls_lower_bound"] for row in found)
+    return [(*row["labels"].values(), f"{'>=' * row['lower_bound']}{row['calls']}") for row in found]
+
+
+def test_a_run_that_has_lost_every_call_stays_in_usage(out, tmp_path):
+    make_run(out, "a", team="x")
+    make_run(out, "b", team="z")
+    losing_run(out, "c", team="x")
+    losing_run(out, "d", team="y")
+    assert usage(out) == [(">=2",)]
+    assert usage(out, "--by", "team") == [("x", ">=1"), ("y", ">=0"), ("z", "1")]
+    assert usage(out, "--by", "model") == [("m", ">=2"), (None, ">=0")]
+    assert usage(out, "--where", "model=m", "--by", "team") == [("x", ">=1"), ("z", "1")]
+    assert [row["run"] for row in rows("top", out) if row["calls_lower_bound"]] == ["c", "d"]
+    priced = rows("usage", out, "--by", "team", "--price", "m=1000000/1000000")
+    assert [(row["cost"], row["cost_lower_bound"], row["unpriced_models"]) for row in priced] == [
+        (12, True, []),
+        (0, True, []),
+        (12, False, []),
+    ]
+    seamtap("report", out, "--out", tmp_path / "all.html")
+    seamtap("report", out, "--out", tmp_path / "m.html", "--where", "model=m")
+    assert "4 runs made &gt;=2 calls" in (tmp_path / "all.html").read_text()
+    assert "2 runs made &gt;=2 calls" in (tmp_path / "m.html").read_text()
+
+
+@pytest.mark.parametrize(("labels", "calls"), [({}, ">=1"), ({"model": "m"}, ">=1"), ({"model": "small"}, "1")])
+def test_missing_calls_may_be_to_any_model_unless_a_label_names_it(out, labels, calls):
+    make_run(out, "a")
+    losing_run(out, "b", ["small"], **labels)
+    assert usage(out, "--by", "model") == [("m", calls), ("small", ">=1")]
+
+
+@pytest.mark.parametrize("is_derived", [False, True])
+def test_a_loss_leaves_the_days_before_its_run_and_after_it_exact(out, tmp_path, monkeypatch, is_derived):
+    def go_to(day):
+        for module in (builders, writing):
+            monkeypatch.setattr(module, "now", lambda: datetime(2026, 3, day, 12, tzinfo=UTC))
+
+    for day in range(1, 6):
+        go_to(day)
+        make_run(out, f"day-{day}")
+    go_to(2)
+    with RunWriter(out, "lossy") as writer:
+        writer.start({}, {})
+        add_call(writer, ask(), completion())
+        go_to(4)
+        keep_lines(out / "lossy", 0)
+    if is_derived:
+        seamtap("export", "redacted", out, "--out", out := tmp_path / "shared")
+    assert [calls for _, calls in usage(out, "--by", "day")] == ["1", ">=1", ">=1", ">=1", "1"]
+    assert usage(out, "--until", "2026-03-01") == usage(out, "--since", "2026-03-05") == [("1",)]
+    assert usage(out, "--since", "2026-03-03", "--until", "2026-03-03") == [(">=1",)]
+
+
+@pytest.mark.parametrize("later", [[], ["small"]])
+@pytest.mark.parametrize("where", ["model=m", "calls=2", "tokens=>20"])
+def test_no_limit_holds_where_missing_calls_might_have_chosen_another_run(out, later, where):
+    make_run(out, "a", [(10, 2)] * 2, team="x")
+    losing_run(out, "b", later, team="y")
+    claims = [word for claim in ("calls=<3", "tokens=<30", "runs=<2", "ungraded=2") for word in ("--claim", claim)]
+    assert [each["kind"] for each in findings(out, *claims, "--where", where)] == ["evidence_incomplete"] * 4
+    seamtap("check", out, *claims[:-2], "--where", where, "--where", "team=x")
+    printed = seamtap("analyze", out, "--where", where)
+    assert ">=2" in printed.stdout.split() and "1 run that might have been chosen" in printed.stderr
+    assert [row["lower_bound"] for row in rows("runs", out, "--where", where)] == [False]
+
+
+def test_record_tells_of_a_loss_and_does_not_blame_the_agents_url(upstream, out):
+    agent = (
+        "import os, sys, urllib.request as web;"
+        "web.urlopen(os.environ['OPENAI_BASE_URL'] + '/chat/completions', b'{}').read(); os.remove(sys.argv[1])"
+    )
+    options = "--upstream", upstream.url, "--out", out, "--run", "a"
+    said = seamtap("record", *options, "--", sys.executable, "-c", agent, out / "a/wire.jsonl").stderr
+    assert "it lacks 1 of its earlier calls" in said and "no call reached" not in said
