@@ -160,7 +160,7 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         cache_counted_prompt=sum(each.cache_counted for each in activity.spending),
         reviews=dict(failures.reviews_of(run)),
         seams=seam_facts(run, behaviour),
-        warnings=run.warnings + _cut_since_graded(run),
+        warnings=run.warnings + _warning_of_a_cut(run),
         own=measure(metrics or {}, run),
         trial=trial_facts(run, behaviour),
         activity=activity,
@@ -170,8 +170,9 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
     )
 
 
-def _cut_since_graded(run: Run) -> list[str]:
-    return [f"{run.folder / WIRE} was cut short or rewritten after it was graded, so it may lack calls"] * run.is_cut
+def _warning_of_a_cut(run: Run) -> list[str]:
+    what = "was cut short or rewritten after it was graded" if run.grades else "was emptied"
+    return [f"{run.folder / WIRE} {what}, so it may lack calls"] * run.is_cut
 
 
 def _after_stalls(calls: list[Call], behaviour: Trace, is_by_thread: bool) -> list[Call]:

@@ -170,10 +170,17 @@ class Run:
         return next((mark.blocked for mark in reversed(self.marks) if mark.blocked is not None), False)
 
     @property
+    def is_emptied(self) -> bool:
+        """Whether its file of calls lacks the header, which is written before any other file."""
+        return names.WIRE in self.positions and bool(self.headers) and names.WIRE not in self.headers
+
+    @property
     def is_cut(self) -> bool:
         """A file that was cut at the end of a line is sound in itself. Only a grade remembers how long it was."""
         graded = [each.wire for each in self.grades if each.wire]
-        return names.WIRE in self.positions and any(chain not in self.wire_chains for chain in graded)
+        return self.is_emptied or (
+            names.WIRE in self.positions and any(each not in self.wire_chains for each in graded)
+        )
 
     @property
     def has_text(self) -> bool:
@@ -258,11 +265,7 @@ def open_file(path: Path) -> IO[bytes]:
 
 def load_run(folder: Path, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:
     """A run from these of its files, in this order, wherever `opener` finds them."""
-    run = read_on(Run(folder_name(folder), folder), files, opener)
-    # Its header is written before any other file. A graded run can be read on, since its grade tells of the cut.
-    if run.headers and names.WIRE in run.positions.keys() - run.headers.keys() and not run.is_cut:
-        raise DamagedRecording(f"{folder / names.WIRE} has lost all its lines")
-    return run
+    return read_on(Run(folder_name(folder), folder), files, opener)
 
 
 def read_on(run: Run, files: Iterable[str], opener: Callable[[Path], IO[bytes]] = open_file) -> Run:

@@ -111,8 +111,9 @@ def add_mark(folder: str | os.PathLike[str], mark: Mark) -> None:
 
 def require_its_calls(folder: Path) -> None:
     """A writer would make a new file for them, and so hide that they are gone."""
-    if _id_in(folder / names.RUN) and not _id_in(folder / names.WIRE):
-        read_run(folder)  # which says what is wrong
+    is_suspect = _id_in(folder / names.RUN) and not _id_in(folder / names.WIRE)
+    if is_suspect and read_run(folder).is_emptied:  # reading it raises if the file is missing or damaged
+        raise DamagedRecording(f"{folder / names.WIRE} was emptied")
 
 
 def starting_afresh(folder: Path, opening: Callable[[], None]) -> str | None:

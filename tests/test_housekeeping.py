@@ -411,11 +411,13 @@ def test_calls_that_went_while_no_proxy_ran_are_missed_also_after_the_next_call(
     make_run(out, "good")
     wire = make_run(out, "bad") / "wire.jsonl"
     wire.unlink() if size is None else os.truncate(wire, size)
-    assert "left out the run bad:" in seamtap("usage", out, status=1).stderr
+    status = int(size is None)
+    assert ">=1" in seamtap("usage", out, status=status).stdout.split()
     assert findings(out, "--claim", "calls=<2")
     assert proxied().post(ask(), f"/r/bad{CHAT}").status == 200
     assert texts(read_run(out / "bad")) == ["hi"]
-    assert "left out the run bad.unreadable-1" in seamtap("usage", out, status=1).stderr
+    after = seamtap("usage", out, status=status)
+    assert ">=2" in after.stdout.split() and "bad.unreadable-1/wire.jsonl" in after.stderr
 
 
 def test_a_run_that_has_long_been_idle_is_let_go(out, monkeypatch):

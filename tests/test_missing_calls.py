@@ -12,6 +12,7 @@ from tests.builders import add_call, make_run
 from tests.support import ask, completion, rows, seamtap
 from tests.test_check import findings
 from tests.test_housekeeping import keep_lines
+from tests.test_index import query
 
 
 def losing_run(out, name, later=(), **labels):
@@ -104,3 +105,12 @@ def test_record_tells_of_a_loss_and_does_not_blame_the_agents_url(upstream, out)
     options = "--upstream", upstream.url, "--out", out, "--run", "a"
     said = seamtap("record", *options, "--", sys.executable, "-c", agent, out / "a/wire.jsonl").stderr
     assert "it lacks 1 of its earlier calls" in said and "no call reached" not in said
+
+
+@pytest.mark.parametrize(("resolved", "lines"), [(None, 0), (True, 0), (True, 3)])
+def test_a_cut_run_does_not_seem_whole_in_the_index_or_in_a_copy(out, tmp_path, resolved, lines):
+    keep_lines(make_run(out, "a", [(10, 2)] * 2, resolved), lines)
+    assert "would seem whole" in seamtap("export", "redacted", out, "--out", tmp_path / "shared", status=1).stderr
+    assert "would seem whole" in seamtap("forget", out / "a", "--keep-counts", "--yes", status=1).stderr
+    assert [row["calls_lower_bound"] for row in rows("runs", out)] == [True]
+    assert query(out, "SELECT lower_bound FROM runs") == [{"lower_bound": 1}]

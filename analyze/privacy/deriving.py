@@ -173,6 +173,8 @@ def _digest(path: Path) -> str:
 
 def write_derived(run: Run, root: Path, name: str, maker: CountsOnly) -> None:
     """As the new run `name` in `root`, and on disk when it returns."""
+    if run.is_cut:
+        raise SeamtapError(f"{run.folder / names.WIRE} was cut short, and a run made from it would seem whole")
     roles: dict[str, list[int]] = defaultdict(list)
     for number, role in () if maker.keeps_text else enumerate(map(trace(run).role_of, range(len(run.calls) + 1))):
         roles[role or ""].append(number)
