@@ -91,6 +91,7 @@ def _write(path: Path, out: IO[bytes]) -> int:
     digest = hashlib.sha256()
     out.truncate(0)
     with open_either(path) as source, zstd.ZstdFile(out, "w", options=options) as frames:
+        frames.write(b"")  # an empty file needs a frame too
         while block := source.read(1 << 20):
             digest.update(block)
             frames.write(block)

@@ -204,7 +204,7 @@ def _run_row(folder: Path, progress: _Progress) -> Row:
         progress.graded, progress.is_cut = graded, bool(graded - {progress.position.chain}) and read_run(folder).is_cut
     row = picked(run_columns(run, progress.tally), _RUNS)
     labels = json.dumps(row["labels"], ensure_ascii=False)
-    is_emptied = bool(run.headers) and not progress.position.has_header
+    is_emptied = bool(run.positions) and not progress.position.has_header
     return row | {"labels": labels, "lower_bound": row["lower_bound"] or progress.is_cut or is_emptied}
 
 

@@ -172,7 +172,12 @@ class Run:
     @property
     def is_emptied(self) -> bool:
         """Whether its file of calls lacks the header, which is written before any other file."""
-        return names.WIRE in self.positions and bool(self.headers) and names.WIRE not in self.headers
+        return names.WIRE in self.positions and len(self.positions) > 1 and names.WIRE not in self.headers
+
+    @property
+    def lacks_labels(self) -> bool:
+        """Every run states its labels, if only as none, before its first call."""
+        return bool(self.calls or self.losses or self.is_cut) and not (self.starts or self.marks)
 
     @property
     def is_cut(self) -> bool:

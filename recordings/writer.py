@@ -104,6 +104,8 @@ def add_grade(folder: str | os.PathLike[str], grade: Grade, evidence: Evidence =
 def add_mark(folder: str | os.PathLike[str], mark: Mark) -> None:
     """The run may be compressed, or held by a proxy, which heeds a block from its next call on."""
     run = read_run(folder, calls=False)
+    if not run.headers:  # its statements are gone, so only its calls say which run it is
+        run = read_run(folder)
     evidence: Evidence = "imported" if run.evidence == "imported" else "claimed"
     with LogFile(Path(folder, names.RUN), "run", run.id or "", evidence, take_turns=True) as log:
         log.append(mark)
@@ -111,7 +113,7 @@ def add_mark(folder: str | os.PathLike[str], mark: Mark) -> None:
 
 def require_its_calls(folder: Path) -> None:
     """A writer would make a new file for them, and so hide that they are gone."""
-    is_suspect = _id_in(folder / names.RUN) and not _id_in(folder / names.WIRE)
+    is_suspect = any(path.name != names.WIRE for path in evidence_files(folder)) and not _id_in(folder / names.WIRE)
     if is_suspect and read_run(folder).is_emptied:  # reading it raises if the file is missing or damaged
         raise DamagedRecording(f"{folder / names.WIRE} was emptied")
 
