@@ -7,9 +7,11 @@ from typing import Generic, NamedTuple, TypeVar
 from seamtap.analyze.selection import (
     Condition,
     conditions_of,
+    doubt_about_choice,
     label_names,
     meeting,
     meeting_all,
+    might_join,
     might_meet,
     require_keys,
     sharing_a_model,
@@ -86,8 +88,8 @@ def choose(
     narrowing = [each for each in of_runs if each not in of_arms]
     used = meeting_all(runs, narrowing)
     made, unsure = table(used), len(might_meet(runs, narrowing)) if merges else 0
-    if unsure:
-        mark_lower_bounds(made)
+    strays = dict(zip(map(id, made), might_join(used, made, row_keys), strict=True)) if merges else {}
+    mark_lower_bounds(row for row in made if unsure or strays.get(id(row)))
     rows = [row for row in made if all(each.is_met(row, row.get("labels", {}), columns) for each in of_rows)]
     if family and of_arms:
         rows = _in_arms(rows, family, used, meeting_all(runs, of_runs), of_arms)
@@ -99,8 +101,7 @@ def choose(
     ]
     if mixed := sharing_a_model(runs, where.get("model")):
         notes.append(f"model={where['model']} leaves out {mixed}")
-    if unsure:
-        notes.append(f"this leaves out {counted(unsure, 'run')} that might have been chosen, but for missing calls")
+    notes += doubt_about_choice(unsure)
     for each in on_columns:
         if (flag := RUN_COLUMNS[each.column].bound) and (doubtful := sum(bool(run.value(flag)) for run in used)):
             notes.append(f"{each.key}={each.wanted} chose {counted(doubtful, 'run')} by what is only a lower bound")
@@ -112,7 +113,7 @@ def choose(
         )
     deciding = [*(RUN_COLUMNS[each.column] for each in on_columns), *(columns.get(each.column) for each in of_rows)]
     is_by_rule = any(column and Basis.RULES in column.rests_on for column in deciding)
-    return Chosen(rows, used, notes, is_by_rule, unsure)
+    return Chosen(rows, used, notes, is_by_rule, unsure + max((strays.get(id(row), 0) for row in rows), default=0))
 
 
 def _in_arms(

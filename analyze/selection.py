@@ -1,8 +1,9 @@
 """Choosing and grouping runs by their labels."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple, Self
 
 from seamtap.analyze.summary import OUTCOME_KEYS, RUN_COLUMNS, Summary
@@ -14,6 +15,8 @@ from seamtap.recordings.replays import BRANCH_LABELS
 from seamtap.recordings.terminal import counted, one_line
 
 Labels = dict[str, str | None]
+# Columns that rest on traffic, but describe the recording itself.
+_OF_THE_RECORD = ("evidence", "totals_from", "disagreements", "state", "lower_bound", "calls_lower_bound")
 
 
 class Condition(NamedTuple):
@@ -102,19 +105,46 @@ def meeting_all(runs: Sequence[Summary], conditions: Iterable[Condition]) -> lis
 
 
 def might_meet(runs: Sequence[Summary], conditions: Sequence[Condition]) -> list[Summary]:
-    """The runs that fail the conditions, but might have met them with the calls that they lack."""
+    """The runs that fail the conditions, but might have met them with the calls or labels that they lack."""
     labels = label_names(runs)
 
-    def rests_on_calls(run: Summary, each: Condition) -> bool:
+    def is_unsure(run: Summary, each: Condition) -> bool:
         if each.is_label(labels):
-            return each.key == "model" and "model" not in run.row["labels"]
-        column = RUN_COLUMNS.get(each.column, UNDECLARED)
-        return bool(column.bound) or Basis.RULES in column.rests_on
+            return run.is_unsure_of(each.key)
+        rests_on = RUN_COLUMNS.get(each.column, UNDECLARED).rests_on
+        return run.lacks_calls and each.column not in _OF_THE_RECORD and bool(rests_on & (Basis.TRAFFIC | Basis.RULES))
 
-    lacking = [run for run in runs if run.lacks_calls]
+    lacking = [run for run in runs if run.lacks_calls or run.lacks_labels]
     kept = [(each, {id(run) for run in meeting(runs, each)}) for each in conditions] if lacking else []
     unmet = ((run, [each for each, met in kept if id(run) not in met]) for run in lacking)
-    return [run for run, failed in unmet if failed and all(rests_on_calls(run, each) for each in failed)]
+    return [run for run, failed in unmet if failed and all(is_unsure(run, each) for each in failed)]
+
+
+def doubt_about_choice(unsure: int) -> list[str]:
+    said = f"this leaves out {counted(unsure, 'run')} that might have been chosen, but for missing calls or labels"
+    return [said] * bool(unsure)
+
+
+def might_join(runs: Sequence[Summary], rows: Sequence[AnyRow], ignored: Iterable[str] = ()) -> list[int]:
+    """For each row, how many runs are grouped elsewhere, but might belong to it with what they lack."""
+    lacking = [run for run in runs if run.lacks_calls or run.lacks_labels]
+    known = {*label_names(runs), *OUTCOME_KEYS} - {*ignored} if lacking else set()
+
+    @cache
+    def counts(by: tuple[str, ...]) -> dict[tuple[str, ...], Counter[tuple[str | None, ...]]]:
+        """By the labels of which runs are sure, how many have each of their values."""
+        found: dict[tuple[str, ...], Counter[tuple[str | None, ...]]] = defaultdict(Counter)
+        for run in lacking:
+            sure = tuple(key for key in by if not run.is_unsure_of(key))
+            found[sure][tuple(map(run.label, sure))] += 1
+            found[by][tuple(map(run.label, by))] -= 1  # its own row has it
+        return found
+
+    def joining(labels: Labels) -> int:
+        by = tuple(key for key in labels if key in known)
+        return sum(runs_with[tuple(map(labels.get, sure))] for sure, runs_with in counts(by).items())
+
+    return [joining(row.get("labels", {})) for row in rows]
 
 
 def natural(value: str | None) -> tuple[bool, list[str | int], str]:

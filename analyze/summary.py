@@ -22,7 +22,7 @@ from seamtap.analyze.facts.replays import ReplayColumns, replay_columns
 from seamtap.analyze.facts.seams import SeamFacts, seam_facts
 from seamtap.analyze.facts.trials import TrialFacts, trial_facts
 from seamtap.recordings.columns import AnyRow, columns_of
-from seamtap.recordings.names import WIRE, is_shared
+from seamtap.recordings.names import RUN, WIRE, is_shared
 from seamtap.recordings.reader import Call, Run, case_id
 from seamtap.recordings.replays import ReplaySource, source_of
 from seamtap.recordings.rows import CallsBound, RunTotals, calls_are_missing, run_columns
@@ -68,6 +68,7 @@ class Summary(Struct):
     signals: dict[Signal, bool] = {}  # those that can be judged
     replay: ReplaySource | None = None
     scores: list[ScorePart] = []  # its part in what another tool stated
+    lacks_labels: bool = False
 
     @property
     def name(self) -> str:
@@ -110,6 +111,12 @@ class Summary(Struct):
         if key in OUTCOME_KEYS:
             return cast(str | None, self.value(key))
         return {"run": self.name, "model": "+".join(sorted(filter(None, self.spend))) or None}.get(key)
+
+    def is_unsure_of(self, key: str) -> bool:
+        """Whether this label might be another, if the run had the calls or labels that it lacks."""
+        if key == "run" or key in self.row["labels"]:
+            return False
+        return self.lacks_labels or (self.lacks_calls and key in ("model", *OUTCOME_KEYS))
 
 
 def summarize(run: Run, thresholds: Thresholds | None = None, metrics: Metrics | None = None) -> Summary:
@@ -160,19 +167,21 @@ def summary_of(run: Run, behaviour: Trace, metrics: Metrics | None = None) -> Su
         cache_counted_prompt=sum(each.cache_counted for each in activity.spending),
         reviews=dict(failures.reviews_of(run)),
         seams=seam_facts(run, behaviour),
-        warnings=run.warnings + _warning_of_a_cut(run),
+        warnings=run.warnings + _warnings_of_gaps(run),
         own=measure(metrics or {}, run),
         trial=trial_facts(run, behaviour),
         activity=activity,
         signals=signals,
         replay=source_of(run),
         scores=parts_of(run),
+        lacks_labels=run.lacks_labels,
     )
 
 
-def _warning_of_a_cut(run: Run) -> list[str]:
+def _warnings_of_gaps(run: Run) -> list[str]:
     what = "was cut short or rewritten after it was graded" if run.grades else "was emptied"
-    return [f"{run.folder / WIRE} {what}, so it may lack calls"] * run.is_cut
+    unlabelled = f"{run.folder / RUN} is missing or was emptied, so the run's labels are unknown; `mark` can give them"
+    return [f"{run.folder / WIRE} {what}, so it may lack calls"] * run.is_cut + [unlabelled] * run.lacks_labels
 
 
 def _after_stalls(calls: list[Call], behaviour: Trace, is_by_thread: bool) -> list[Call]:

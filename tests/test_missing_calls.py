@@ -9,9 +9,9 @@ from seamtap.recordings import writer as writing
 from seamtap.recordings.writer import RunWriter
 from tests import builders
 from tests.builders import add_call, make_run
-from tests.support import ask, completion, rows, seamtap
+from tests.support import CHAT, ask, completion, rows, seamtap
 from tests.test_check import findings
-from tests.test_housekeeping import keep_lines
+from tests.test_housekeeping import CHORES, empty_all, keep_lines
 from tests.test_index import query
 
 
@@ -24,7 +24,7 @@ def losing_run(out, name, later=(), **labels):
         keep_lines(out / name, 0)
         writer.mend()
         for model in later:
-            add_call(writer, ask(model=model), completion())
+            add_call(writer, ask(model=model), completion() | {"model": model})
 
 
 def usage(out, *options):
@@ -85,7 +85,7 @@ def test_a_loss_leaves_the_days_before_its_run_and_after_it_exact(out, tmp_path,
 
 
 @pytest.mark.parametrize("later", [[], ["small"]])
-@pytest.mark.parametrize("where", ["model=m", "calls=2", "tokens=>20"])
+@pytest.mark.parametrize("where", ["model=m", "calls=2", "tokens=>20", "wire_models=m"])
 def test_no_limit_holds_where_missing_calls_might_have_chosen_another_run(out, later, where):
     make_run(out, "a", [(10, 2)] * 2, team="x")
     losing_run(out, "b", later, team="y")
@@ -114,3 +114,55 @@ def test_a_cut_run_does_not_seem_whole_in_the_index_or_in_a_copy(out, tmp_path, 
     assert "would seem whole" in seamtap("forget", out / "a", "--keep-counts", "--yes", status=1).stderr
     assert [row["calls_lower_bound"] for row in rows("runs", out)] == [True]
     assert query(out, "SELECT lower_bound FROM runs") == [{"lower_bound": 1}]
+
+
+@pytest.mark.parametrize("command", ["analyze", "budgets"])
+def test_a_row_that_a_run_might_belong_to_is_marked(out, command):
+    make_run(out, "a", team="x")
+    make_run(out, "b", team="y")
+    losing_run(out, "c", ["small"], team="x")
+    found = {tuple(row["labels"].values()): row["lower_bound"] for row in rows(command, out, "--by", "team,model")}
+    assert found == {("x", "m"): True, ("x", "small"): True, ("y", "m"): False}
+
+
+def test_no_limit_holds_on_a_row_that_a_run_might_belong_to(out):
+    make_run(out, "a", [(10, 2)] * 2)
+    losing_run(out, "b")
+    chosen = "--where", "by=model", "--where", "row.calls=2"
+    assert [each["kind"] for each in findings(out, "--claim", "tokens=<30", *chosen)] == ["evidence_incomplete"]
+
+
+@pytest.mark.parametrize(("kind", "name"), [("redacted", "shared"), ("sqlite", "runs.db"), ("parquet", "tables")])
+def test_an_export_says_that_it_leaves_out_a_run_that_might_belong(out, tmp_path, kind, name):
+    make_run(out, "a")
+    losing_run(out, "b")
+    said = seamtap("export", kind, out, "--out", tmp_path / name, "--where", "model=m").stderr
+    assert "leaves out 1 run that might have been chosen" in said
+
+
+@pytest.mark.parametrize("chore", ["statements deleted", "statements emptied", "all emptied"])
+def test_a_run_whose_labels_are_gone_might_belong_to_any_label(out, tmp_path, chore):
+    make_run(out, "a", team="x")
+    CHORES[chore][0](make_run(out, "b", team="x"))
+    assert usage(out, "--by", "team")[0] == ("x", ">=1")
+    assert usage(out) == [(">=1" if chore == "all emptied" else "2",)]
+    assert "the run's labels are unknown" in seamtap("analyze", out).stderr
+    limit = "--claim", "tokens=<20", "--where", "team=x"
+    assert [each["kind"] for each in findings(out, *limit)] == ["evidence_incomplete"]
+    seamtap("mark", out / "b", "--label", "team=y")
+    assert usage(out, "--by", "team")[0] == ("x", "1")
+    seamtap("check", out, *limit)
+
+
+@pytest.mark.parametrize("chore", [empty_all, CHORES["emptied"][0]])
+def test_an_emptied_run_lacks_calls_also_once_compressed_or_called_again(proxied, out, chore):
+    for name in "abc":
+        make_run(out, name)
+    chore(out / "b")
+    for _ in range(2):
+        assert [row["calls_lower_bound"] for row in rows("runs", out)] == [False, True, False]
+        assert [row["lower_bound"] for row in query(out, "SELECT lower_bound FROM runs ORDER BY run")] == [0, 1, 0]
+        seamtap("compress", out)
+        assert not list(out.glob("*/*.jsonl"))
+    assert proxied().post(ask(), f"/r/b{CHAT}").status == 200
+    assert usage(out) == [(">=3",)]

@@ -81,7 +81,8 @@ def fail_on_damage() -> None:
 
 def _warn_of(name: str, run_id: str | None, warnings: list[str], seen: dict[str, str]) -> None:
     if run_id and seen.setdefault(run_id, name) != name:
-        warn(f"{name} is a copy of {seen[run_id]}, and both are counted; remove one")
+        advice = "remove one, unless the run was moved while it was recorded and each has calls of its own"
+        warn(f"{name} is a copy of {seen[run_id]}, and both are counted; {advice}")
     for message in warnings:
         warn(message)
 

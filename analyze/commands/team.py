@@ -66,7 +66,7 @@ def usage(
     end = moment_of(until, now(), zone, is_end=True) if until else None
     of_calls = {key: where.pop(key) for key in spending.OF_A_CALL if key in where}
     table = partial(spending.usage, by=by, since=start, until=end, zone=zone, prices=priced, only=of_calls)
-    chosen = choose(runs, where, table, spending.USAGE_COLUMNS)
+    chosen = choose(runs, where, table, spending.USAGE_COLUMNS, row_keys=spending.OF_A_CALL)
     allow_for_damage(rows := chosen.rows)
     columns = ["labels", "runs", "calls", *TOKENS, "cached_tokens", "cache_share", *["cost"] * bool(priced)]
     print_rows(rows, form, columns, spending.USAGE_COLUMNS)

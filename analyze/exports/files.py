@@ -13,7 +13,7 @@ from seamtap.analyze.exports.atif import to_atif
 from seamtap.analyze.exports.evidence import INSTRUCTIONS, evidence_pack
 from seamtap.analyze.exports.messages import examples
 from seamtap.analyze.exports.predictions import predictions
-from seamtap.analyze.selection import select
+from seamtap.analyze.selection import conditions_of, doubt_about_choice, might_meet, select
 from seamtap.analyze.sets import summarize_set
 from seamtap.analyze.sets.mapping import Mapped, OnDamage, map_runs
 from seamtap.analyze.sets.workers import WorkerPool, in_turn
@@ -65,7 +65,7 @@ def export(
     if kind in _IN_ONE_FILE and out.is_dir():
         raise WrongUsage(f"{kind} is one file, such as {_IN_ONE_FILE[kind]}, and {out} is a folder")
     folders = {folder_name(each): each for each in recordings.folders}
-    chosen = select(summarize_set(folder, pool=pool, on_damage=on_damage), where or {})
+    chosen = select(runs := summarize_set(folder, pool=pool, on_damage=on_damage), where or {})
     if kind == "evidence":
         chosen = sorted(
             (run for run in chosen if run.resolved is False or run.row["failure"]), key=lambda run: run.case
@@ -73,6 +73,8 @@ def export(
     if not chosen:
         raise SeamtapError(f"no {'unresolved ' if kind == 'evidence' else ''}run was chosen, so nothing was exported")
     for message in (message for run in chosen for message in run.warnings):
+        warn(message)
+    for message in doubt_about_choice(len(might_meet(runs, conditions_of(where or {})))):
         warn(message)
     if excluded := excluded_runs(recordings.root) & {run.name for run in chosen}:
         warn(f"this export has {counted(len(excluded), 'run')} that the published figures exclude; `check` lists them")

@@ -18,10 +18,19 @@ from seamtap.analyze.prompts.misses import MissRow
 from seamtap.analyze.prompts.shares import Shares
 from seamtap.analyze.residual import ResidualRow, residual_gaps
 from seamtap.analyze.scorecard import Scorecard, scorecard
-from seamtap.analyze.selection import by_task, groups, label_names, main_runs, outcomes, require_known, subgroups
+from seamtap.analyze.selection import (
+    by_task,
+    groups,
+    label_names,
+    main_runs,
+    might_join,
+    outcomes,
+    require_known,
+    subgroups,
+)
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.usage import usage
-from seamtap.recordings.columns import picked
+from seamtap.recordings.columns import mark_lower_bounds, picked
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.jsonvalues import well_formed
 from seamtap.recordings.plan import BASELINE, Plan
@@ -69,7 +78,7 @@ class Layout:
     prompts: Mapping[str, PromptFacts] = field(default_factory=dict)  # of each run, for a team's page
     linked: dict[str, Row] = field(default_factory=dict)  # groups of runs that no labels describe, by their links' keys
     chosen_model: str | None = None
-    lacks_runs: bool = False  # that are damaged, or that might have been chosen with the calls that they lack
+    lacks_runs: bool = False  # that are damaged, or that might have been chosen with what they lack
 
     @cached_property
     def card(self) -> Scorecard | None:
@@ -173,7 +182,9 @@ class Layout:
 
     @cached_property
     def cells(self) -> list[OverviewRow]:
-        return overview(self.runs, self.by)
+        strays = might_join(self.runs, rows := overview(self.runs, self.by))
+        mark_lower_bounds(row for row, stray in zip(rows, strays, strict=True) if self.lacks_runs or stray)
+        return rows
 
     @cached_property
     def failures(self) -> list[Row]:
