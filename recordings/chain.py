@@ -1,20 +1,24 @@
 """Lines, sealed into a hash chain and read back. No file is opened here."""
 
+import base64
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, cast, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from seamtap.recordings.errors import DamagedRecording, NewerFormat
-from seamtap.recordings.records import FORMAT, Header, Record, Torn
+from seamtap.recordings.records import FORMAT, Header, Packed, Record, Request, Torn
 
 SEAL = b',"chain":"%b"}\n'
 SEAL_SIZE = len(SEAL % (b"0" * 64))
 # Closes an interrupted line. With a bare newline, a line cut at its last byte would turn valid after the fact.
 TEAR_MARK = b"#\n"
+_BLOCK = 3 << 19  # a multiple of 3, so that its base64 has no padding
+_GAP = cast(Any, msgspec.Raw(b"\0"))  # no JSON has this byte
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Record).decode
@@ -39,9 +43,26 @@ def link(chain: str, content: bytes | memoryview) -> str:
 
 def seal(record: Record, chain: str) -> tuple[bytes, str]:
     """The line that stores `record` after `chain`, and the new chain value."""
+    if type(record) is Request and record.body and record.body.size > _BLOCK:
+        pieces, digest = list(_in_pieces(record)), hashlib.sha256(chain.encode())
+        for piece in pieces:
+            digest.update(piece)
+        return b"".join((*pieces, SEAL % digest.hexdigest().encode())), digest.hexdigest()
     content = _encode(record)
     chain = link(chain, memoryview(content)[:-1])
     return b"".join((memoryview(content)[:-1], SEAL % chain.encode())), chain
+
+
+def _in_pieces(request: Request) -> Iterator[bytes]:
+    """Its JSON up to the closing brace. Encoding an image in one step would stop every other thread meanwhile."""
+    pool = [Packed(_GAP) if isinstance(blob, Packed) else blob for blob in request.pool]
+    first, *between = _encode(replace(request, pool=pool))[:-1].split(b"\0")
+    yield first
+    packed = (memoryview(blob.gzip) for blob in request.pool if isinstance(blob, Packed))
+    for data, after in zip(packed, between, strict=True):
+        yield b'"'
+        yield from (base64.b64encode(data[start : start + _BLOCK]) for start in range(0, len(data), _BLOCK))
+        yield b'"' + after
 
 
 def follow(chain: str, line: bytes) -> str | None:

@@ -2,6 +2,7 @@ import base64
 import gzip
 import hashlib
 import json
+import random
 import re
 import stat
 import subprocess
@@ -12,6 +13,7 @@ import msgspec
 import pytest
 
 from seamtap.recordings import DamagedRecording, NewerFormat, read_run, records
+from seamtap.recordings.chain import SEAL_SIZE, follow, seal
 from seamtap.recordings.errors import RunLocked
 from seamtap.recordings.writer import RunWriter
 from tests.builders import add_call, make_run, reseal
@@ -157,3 +159,13 @@ def test_a_closed_run_is_not_kept_locked_by_a_child_that_was_being_started(out):
     with child, RunWriter(out, "run") as writer:
         writer.grade("test", True)
     assert read_run(out / "run").resolved
+
+
+@pytest.mark.parametrize("sizes", [[], [0], [3 << 19], [(3 << 19) + 1, 5, (3 << 20) - 1]])
+def test_a_large_request_is_sealed_as_if_it_were_encoded_whole(out, sizes):
+    request = read_run(make_run(out, "a")).calls[0].request
+    request.body.size = 30 << 20
+    request.pool = [blob for size in sizes for blob in ("a\0b", records.Packed(random.Random(size).randbytes(size)))]
+    line, chain = seal(request, "before")
+    assert line[:-SEAL_SIZE] + b"}" == msgspec.json.encode(request)
+    assert follow("before", line) == chain
