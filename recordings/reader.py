@@ -177,7 +177,7 @@ class Run:
     @property
     def lacks_labels(self) -> bool:
         """Every run states its labels, if only as none, before its first call."""
-        return bool(self.calls or self.losses or self.is_cut) and not (self.starts or self.marks)
+        return bool(self.calls or self.losses or self.is_cut) and not (self.starts or self.labels)
 
     @property
     def is_cut(self) -> bool:

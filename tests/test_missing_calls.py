@@ -154,6 +154,16 @@ def test_a_run_whose_labels_are_gone_might_belong_to_any_label(out, tmp_path, ch
     seamtap("check", out, *limit)
 
 
+@pytest.mark.parametrize("mark", [["--block"], ["--unblock"], ["--resolved"]])
+def test_a_mark_without_labels_leaves_a_runs_labels_unknown(out, mark):
+    make_run(out, "a", team="x")
+    (make_run(out, "b", team="x") / "run.jsonl").unlink()
+    seamtap("mark", out / "b", *mark)
+    assert usage(out, "--by", "team")[0] == ("x", ">=1")
+    limit = "--claim", "tokens=<20", "--where", "team=x"
+    assert [each["kind"] for each in findings(out, *limit)] == ["evidence_incomplete"]
+
+
 @pytest.mark.parametrize("chore", [empty_all, CHORES["emptied"][0]])
 def test_an_emptied_run_lacks_calls_also_once_compressed_or_called_again(proxied, out, chore):
     for name in "abc":
