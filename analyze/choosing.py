@@ -6,19 +6,19 @@ from typing import Generic, NamedTuple, TypeVar
 
 from seamtap.analyze.selection import (
     Condition,
+    allow_for_strays,
     conditions_of,
     doubt_about_choice,
     label_names,
     meeting,
     meeting_all,
-    might_join,
     might_meet,
     require_keys,
     sharing_a_model,
     subgroups,
 )
 from seamtap.analyze.summary import RUN_COLUMNS, Summary
-from seamtap.recordings.columns import AnyRow, Basis, Columns, mark_lower_bounds
+from seamtap.recordings.columns import AnyRow, Basis, Columns
 from seamtap.recordings.terminal import counted
 
 _Row = TypeVar("_Row", bound=AnyRow)
@@ -88,8 +88,9 @@ def choose(
     narrowing = [each for each in of_runs if each not in of_arms]
     used = meeting_all(runs, narrowing)
     made, unsure = table(used), len(might_meet(runs, narrowing)) if merges else 0
-    strays = dict(zip(map(id, made), might_join(used, made, row_keys), strict=True)) if merges else {}
-    mark_lower_bounds(row for row in made if unsure or strays.get(id(row)))
+    strays = (
+        dict(zip(map(id, made), allow_for_strays(used, made, bool(unsure), row_keys), strict=True)) if merges else {}
+    )
     rows = [row for row in made if all(each.is_met(row, row.get("labels", {}), columns) for each in of_rows)]
     if family and of_arms:
         rows = _in_arms(rows, family, used, meeting_all(runs, of_runs), of_arms)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from seamtap.analyze.summary import OUTCOME_KEYS, RUN_COLUMNS, Summary
 from seamtap.analyze.text import printed
-from seamtap.recordings.columns import UNDECLARED, AnyRow, Basis, Columns
+from seamtap.recordings.columns import UNDECLARED, AnyRow, Basis, Columns, mark_lower_bounds
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.jsonvalues import parse
 from seamtap.recordings.replays import BRANCH_LABELS
@@ -125,8 +125,13 @@ def doubt_about_choice(unsure: int) -> list[str]:
     return [said] * bool(unsure)
 
 
-def might_join(runs: Sequence[Summary], rows: Sequence[AnyRow], ignored: Iterable[str] = ()) -> list[int]:
-    """For each row, how many runs are grouped elsewhere, but might belong to it with what they lack."""
+def allow_for_strays(
+    runs: Sequence[Summary], rows: Sequence[AnyRow], lacks_runs: bool, ignored: Iterable[str] = ()
+) -> list[int]:
+    """Mark each row that has strays as a lower bound, or every row if the table `lacks_runs`. Returns their counts.
+
+    A row's stray is a run that is grouped elsewhere, but might belong to it with the calls or labels that it lacks.
+    """
     lacking = [run for run in runs if run.lacks_calls or run.lacks_labels]
     known = {*label_names(runs), *OUTCOME_KEYS} - {*ignored} if lacking else set()
 
@@ -144,7 +149,9 @@ def might_join(runs: Sequence[Summary], rows: Sequence[AnyRow], ignored: Iterabl
         by = tuple(key for key in labels if key in known)
         return sum(runs_with[tuple(map(labels.get, sure))] for sure, runs_with in counts(by).items())
 
-    return [joining(row.get("labels", {})) for row in rows]
+    strays = [joining(row.get("labels", {})) for row in rows]
+    mark_lower_bounds(row for row, count in zip(rows, strays, strict=True) if lacks_runs or count)
+    return strays
 
 
 def natural(value: str | None) -> tuple[bool, list[str | int], str]:

@@ -43,14 +43,13 @@ def link(chain: str, content: bytes | memoryview) -> str:
 
 def seal(record: Record, chain: str) -> tuple[bytes, str]:
     """The line that stores `record` after `chain`, and the new chain value."""
+    content: bytes | memoryview
     if type(record) is Request and record.body and record.body.size > _BLOCK:
-        pieces, digest = list(_in_pieces(record)), hashlib.sha256(chain.encode())
-        for piece in pieces:
-            digest.update(piece)
-        return b"".join((*pieces, SEAL % digest.hexdigest().encode())), digest.hexdigest()
-    content = _encode(record)
-    chain = link(chain, memoryview(content)[:-1])
-    return b"".join((memoryview(content)[:-1], SEAL % chain.encode())), chain
+        content = b"".join(_in_pieces(record))
+    else:
+        content = memoryview(_encode(record))[:-1]
+    chain = link(chain, content)
+    return b"".join((content, SEAL % chain.encode())), chain
 
 
 def _in_pieces(request: Request) -> Iterator[bytes]:

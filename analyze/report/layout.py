@@ -19,18 +19,18 @@ from seamtap.analyze.prompts.shares import Shares
 from seamtap.analyze.residual import ResidualRow, residual_gaps
 from seamtap.analyze.scorecard import Scorecard, scorecard
 from seamtap.analyze.selection import (
+    allow_for_strays,
     by_task,
     groups,
     label_names,
     main_runs,
-    might_join,
     outcomes,
     require_known,
     subgroups,
 )
 from seamtap.analyze.summary import Summary
 from seamtap.analyze.usage import usage
-from seamtap.recordings.columns import mark_lower_bounds, picked
+from seamtap.recordings.columns import picked
 from seamtap.recordings.errors import WrongUsage
 from seamtap.recordings.jsonvalues import well_formed
 from seamtap.recordings.plan import BASELINE, Plan
@@ -182,8 +182,8 @@ class Layout:
 
     @cached_property
     def cells(self) -> list[OverviewRow]:
-        strays = might_join(self.runs, rows := overview(self.runs, self.by))
-        mark_lower_bounds(row for row, stray in zip(rows, strays, strict=True) if self.lacks_runs or stray)
+        rows = overview(self.runs, self.by)
+        allow_for_strays(self.runs, rows, self.lacks_runs)
         return rows
 
     @cached_property

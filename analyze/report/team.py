@@ -12,11 +12,11 @@ from seamtap.analyze.report import plots
 from seamtap.analyze.report.drawing import Plot, percent
 from seamtap.analyze.report.layout import Layout, cost_columns, listed, name_of
 from seamtap.analyze.report.parts import MAX_BARS, Section, Sentence, table_of, tied
-from seamtap.analyze.selection import might_join
+from seamtap.analyze.selection import allow_for_strays
 from seamtap.analyze.summary import RUN_COLUMNS, Summary
 from seamtap.analyze.text.tables import shown
 from seamtap.analyze.usage import OF_A_CALL, USAGE_COLUMNS, UsageRow, usage, usual_zone
-from seamtap.recordings.columns import AnyRow, mark_lower_bounds
+from seamtap.recordings.columns import AnyRow
 from seamtap.recordings.days import zone_named
 from seamtap.recordings.jsonvalues import well_formed
 from seamtap.recordings.rows import Row
@@ -30,8 +30,7 @@ _TOKEN_COLOURS = {"cached": plots.COLOURS[5], "other prompt": plots.COLOURS[0], 
 
 def _usage(layout: Layout, *by: str) -> list[UsageRow]:
     rows = usage(layout.all_runs, by, zone=zone_named(usual_zone(layout.all_runs)), prices=layout.prices)
-    strays = might_join(layout.all_runs, rows, OF_A_CALL)
-    mark_lower_bounds(row for row, stray in zip(rows, strays, strict=True) if layout.lacks_runs or stray)
+    allow_for_strays(layout.all_runs, rows, layout.lacks_runs, OF_A_CALL)
     return rows
 
 
